@@ -1,0 +1,38 @@
+# Each target sets up what it needs in $(VENV). Only Python 3.11 or later and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: smoke test lint typecheck parity gpu-compile chaos
+
+smoke: $(VENV)/.base
+	$(BIN)/longstride train smoke
+
+test: $(VENV)/.test
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy does not follow setuptools' mapping of folders to packages, so it reads them through links.
+typecheck: $(VENV)/.lint
+	mkdir -p .typecheck/longstride
+	for part in configs data tools trainer; do ln -sfn ../../$$part .typecheck/longstride/$$part; done
+	MYPYPATH=.typecheck $(BIN)/mypy -p longstride
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Longstride needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.test
+	$(INSTALL) --editable '.[test,lint]'
+	touch $@

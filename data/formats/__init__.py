@@ -1,0 +1,1 @@
+"""Readers of the shard formats, and the writer of our own."""

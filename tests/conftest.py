@@ -1,0 +1,39 @@
+"""Every test runs on the CPU with eight simulated devices, and nothing may look for a cloud's metadata server."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The sample corpus and compiled programs are built once for all tests, and never in the user's own cache.
+os.environ["XDG_CACHE_HOME"] = os.environ.setdefault(
+    "LONGSTRIDE_TEST_CACHE", str(Path(tempfile.gettempdir()) / f"longstride-tests-{os.getuid()}")
+)
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test-key-id",
+    AWS_SECRET_ACCESS_KEY="test-secret-never-logged",
+    AWS_DEFAULT_REGION="us-east-1",
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["support.s3"]
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog():
+    """A command run in this process takes the logger over; give it back."""
+    yield
+    logger = logging.getLogger("longstride")
+    logger.handlers, logger.propagate = [], True

@@ -1,0 +1,95 @@
+"""The `longstride` command: finds the commands, runs one, and turns its outcome into an exit code."""
+
+import contextlib
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+import traceback
+from importlib import metadata
+from typing import Annotated, NoReturn
+
+import typer
+
+from longstride.data.errors import Exit, LongstrideError
+from longstride.tools import commands as command_modules
+from longstride.tools.console import Commands, printable
+
+_INTERRUPTED = 130
+
+
+def build_app() -> typer.Typer:
+    commands = Commands(
+        root=_group("Pretrain language models with JAX, through any failure."),
+        data=_group("Prepare, inspect and trace what the model reads."),
+        checkpoint=_group("List, verify and pin checkpoints."),
+    )
+    commands.root.callback()(_global_options)
+    for module in pkgutil.iter_modules(command_modules.__path__):
+        importlib.import_module(f"{command_modules.__name__}.{module.name}").register(commands)
+    commands.root.add_typer(commands.data, name="data")
+    commands.root.add_typer(commands.checkpoint, name="checkpoint")
+    return commands.root
+
+
+def main() -> NoReturn:
+    code = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    if "jax" in sys.modules:
+        os._exit(code)  # After an error or a peer's death, JAX's exit handlers wait for minutes.
+    sys.exit(code)
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit code."""
+    _log_to_stderr()
+    try:
+        build_app()(arguments, prog_name="longstride")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except LongstrideError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BaseException:
+        traceback.print_exc()
+        return Exit.CRASH
+    return Exit.DONE
+
+
+def _group(summary: str) -> typer.Typer:
+    return typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"longstride {metadata.version('longstride')}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each message, since a live progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        with contextlib.suppress(OSError):
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("longstride")
+    logger.handlers = [_StderrHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,57 @@
+"""What all commands share: their common arguments, and the two ways in which they report."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
+OverridesArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, like optimizer.lr=1e-3.")
+]
+CheckpointArgument = Annotated[
+    str,
+    typer.Argument(metavar="CKPT", help="A run folder (its newest verified step), RUN@STEP, or a step's path or URL."),
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else on stdout.")]
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Where a command module registers: `longstride X`, `longstride data X` or `longstride checkpoint X`."""
+
+    root: typer.Typer
+    data: typer.Typer
+    checkpoint: typer.Typer
+
+
+def print_json(report: dict[str, Any]) -> None:
+    from longstride.trainer.events import encode_record
+
+    sys.stdout.write(encode_record(report).decode())
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """Cells are shown as text: nothing in them is read as Rich markup, and nothing is cut off in a pipe."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(columns))
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    if title:
+        console.print(Text(printable(title), style="bold"))
+    console.print(table)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

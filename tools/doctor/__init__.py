@@ -1,0 +1,1 @@
+"""The acceptance test of a cluster and its storage."""

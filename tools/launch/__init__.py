@@ -1,0 +1,1 @@
+"""Starts the processes of a job and keeps it alive."""

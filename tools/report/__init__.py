@@ -1,0 +1,1 @@
+"""A run's story as one HTML page."""

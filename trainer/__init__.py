@@ -1,0 +1,1 @@
+"""The model, the step, the loop and its checkpoints."""

@@ -1,0 +1,1 @@
+"""Checkpoints that count only once they have been read back."""

@@ -1,0 +1,1 @@
+"""How the processes of one job find each other, agree and show that they are alive."""

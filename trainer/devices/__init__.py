@@ -1,0 +1,1 @@
+"""The mesh, and what XLA and the allocator are told."""

@@ -1,0 +1,11 @@
+"""Settings."""
+
+from longstride.data.schema import Section
+
+
+class MeshConfig(Section):
+    pass
+
+
+class XlaConfig(Section):
+    pass

@@ -1,0 +1,7 @@
+"""Settings."""
+
+from longstride.data.schema import Section
+
+
+class ModelConfig(Section):
+    pass
