@@ -1,0 +1,53 @@
+"""The GPUs that we know, with the dense rates of NVIDIA's data sheets. Imports no JAX."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int
+    """Bytes, as sold. A device reports a few percent more, and the driver takes some."""
+    half_flops: float
+    """Of bfloat16 and float16 products."""
+    float32_flops: float
+    """Without TF32, which we do not use."""
+    memory_bandwidth: float
+    compute_capability: int
+    cores: int
+
+    def peak(self, dtype: str) -> float:
+        return self.float32_flops if dtype == "float32" else self.half_flops
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("A100", 80 * 10**9, 312e12, 19.5e12, 2.039e12, 8, 108),
+        Gpu("A100-40GB", 40 * 10**9, 312e12, 19.5e12, 1.555e12, 8, 108),
+        Gpu("H100", 80 * 10**9, 989e12, 67e12, 3.35e12, 9, 132),
+        Gpu("H100-PCIe", 80 * 10**9, 756e12, 51e12, 2.0e12, 9, 114),
+        Gpu("H100-NVL", 94 * 10**9, 835e12, 60e12, 3.9e12, 9, 132),
+        Gpu("H200", 141 * 10**9, 989e12, 67e12, 4.8e12, 9, 132),
+        Gpu("H200-NVL", 141 * 10**9, 835e12, 60e12, 4.8e12, 9, 132),
+        Gpu("B200", 180 * 10**9, 2250e12, 75e12, 8.0e12, 10, 148),
+    )
+}
+
+
+def find_gpu(device_kind: str) -> Gpu | None:
+    """From a name such as `h100`, or a device's own, such as `NVIDIA A100-SXM4-40GB`."""
+    words = _words(device_kind)
+    matches = [gpu for gpu in GPUS.values() if _words(gpu.name) <= words and "mig" not in words]
+    return max(matches, key=lambda gpu: len(gpu.name), default=None)
+
+
+def peak_flops(device_kind: str, dtype: str) -> float | None:
+    """FLOP/s of one device, or None where it is not known."""
+    gpu = find_gpu(device_kind)
+    return None if gpu is None else gpu.peak(dtype)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
