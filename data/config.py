@@ -1,7 +1,124 @@
-"""Settings."""
+"""The `data:` section: what is read, in what shares, and how it reaches the host."""
 
-from longstride.data.schema import Section
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from longstride.data.schema import (
+    Bytes,
+    Count,
+    Length,
+    LocalPath,
+    Location,
+    Positive,
+    Seconds,
+    Section,
+    StorageOptions,
+)
+
+MAX_SEQ_LEN = 2**24
+MAX_CHANGES = 2000
+"""The most phases, skips, or sizes in a ramp."""
+
+TokenType = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+Weight = Annotated[float, Field(ge=0)]
+Epochs = Annotated[float, Field(gt=0)]
+
+
+class SourceConfig(Section):
+    path: Location
+    """A folder, a file, a glob, a Megatron prefix, an fsspec URL of any of those, or `builtin:NAME`."""
+    weight: Weight = 1.0
+    dtype: TokenType | None = None
+    """The width of the tokens, where the files do not state it."""
+    eos_id: Count | None = Field(default=None, lt=2**31)
+    bos_id: Count | None = Field(default=None, lt=2**31)
+    """The separator, where it comes first in a document."""
+    boundaries: Literal["auto", "separator"] = "auto"
+    """`auto` takes them from the index, or else from the separator. `separator` leaves the index unread."""
+    tokenizer: str | None = None
+    """`bytes`, a tokenizer.json or a name on the Hugging Face hub, where the files do not hold their tokenizer."""
+    max_epochs: Epochs | None = None
+    storage_options: StorageOptions = {}
+
+    @model_validator(mode="after")
+    def _one_separator(self) -> Self:
+        if self.eos_id is not None and self.bos_id is not None:
+            raise ValueError("give eos_id or bos_id, not both. Where documents have both, either one divides them")
+        if self.boundaries == "separator" and self.eos_id is None and self.bos_id is None:
+            raise ValueError("boundaries: separator needs eos_id or bos_id")
+        return self
+
+
+class PhaseConfig(Section):
+    """A change that holds from some point on. What it does not name stays as it was."""
+
+    after: Length
+    weights: dict[str, Weight] = {}
+    batch_size: Positive | None = None
+    seq_len: Positive | None = Field(default=None, le=MAX_SEQ_LEN)
+
+
+class RampConfig(Section):
+    """The batch size grows from `start` to `train.batch_size` in equal increments."""
+
+    start: Positive
+    over: Length
+    increment: Positive | None = None
+    """By default, `start`."""
+
+
+class SkipConfig(Section):
+    """Step `first` reads what step `last + 1` would have read."""
+
+    first: Positive
+    last: Positive
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.last < self.first:
+            raise ValueError(f"last ({self.last}) comes before first ({self.first})")
+        return self
+
+
+class CacheConfig(Section):
+    dir: LocalPath | None = None
+    """A folder on each host's own disk. Without one there is no cache."""
+    size: Bytes = 10 * 10**9
+    """The quota that all processes of a host share."""
+    ahead: Positive = 10_000
+    """The most steps that are read ahead."""
 
 
 class DataConfig(Section):
-    pass
+    seq_len: Positive = Field(default=256, le=MAX_SEQ_LEN)
+    packing: Literal["document", "stream"] = "document"
+    mask_attention: bool | None = None
+    """Attention stays within a document. This and the next two follow `packing` unless they are set."""
+    reset_positions: bool | None = None
+    mask_loss: bool | None = None
+    sources: dict[str, SourceConfig] = {}
+    phases: list[PhaseConfig] = Field(default=[], max_length=MAX_CHANGES)
+    ramp: RampConfig | None = None
+    skip: list[SkipConfig] = Field(default=[], max_length=MAX_CHANGES)
+    max_epochs: Epochs | None = None
+    """For each source that has no limit of its own."""
+    cache: CacheConfig = Field(default_factory=CacheConfig)
+    prefetch: Count = Field(default=4, le=1024)
+    """Batches made ahead of the step, in host memory."""
+    read: Literal["mmap", "plain"] = "mmap"
+    max_open_files: Positive = 64
+    connections: Positive = Field(default=16, le=1024)
+    """Requests that a process has open to a remote store."""
+    patience: Seconds = 300.0
+    """How long a failing read is tried again."""
+
+    @model_validator(mode="after")
+    def _phases_name_sources(self) -> Self:
+        for number, phase in enumerate(self.phases):
+            if unknown := sorted(set(phase.weights) - set(self.sources)):
+                raise ValueError(
+                    f"phases.{number}.weights names {unknown[0]}, which is not among the sources "
+                    f"({', '.join(self.sources)}). List a source that joins later there, with weight: 0"
+                )
+        return self

@@ -1,0 +1,74 @@
+"""From windows of S + 1 tokens and their document boundaries to a batch."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.data.batch import Batch
+from longstride.data.config import DataConfig
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a document boundary does. In `stream` mode, nothing; in `document` mode, all three."""
+
+    mask_attention: bool
+    reset_positions: bool
+    mask_loss: bool
+
+    @classmethod
+    def of(cls, config: DataConfig) -> Self:
+        choices = (config.mask_attention, config.reset_positions, config.mask_loss)
+        return cls(*(config.packing == "document" if choice is None else choice for choice in choices))
+
+    @property
+    def needs_boundaries(self) -> bool:
+        return self.mask_attention or self.reset_positions or self.mask_loss
+
+    def __str__(self) -> str:
+        chosen = [name for name, on in vars(self).items() if on]
+        return {0: "stream", 3: "document"}.get(len(chosen), f"stream with {' and '.join(chosen)}")
+
+
+class Windows(NamedTuple):
+    """Rows as they are read, each of shape [rows, seq + 1]."""
+
+    tokens: NDArray[Any]
+    starts: NDArray[np.bool_] | None
+    """Whether a token is the first of its document. None if boundaries were not asked for."""
+
+
+def pack(windows: Windows, packing: Packing) -> Batch:
+    """Arrays that are the same for every batch are shared, and so are read-only."""
+    tokens, labels = windows.tokens[:, :-1].astype(np.int32), windows.tokens[:, 1:].astype(np.int32)
+    positions, segment_ids, loss_mask = _unbroken(*tokens.shape)
+    if windows.starts is None or not packing.needs_boundaries:
+        return Batch(tokens, labels, positions, segment_ids, loss_mask)
+
+    opens = windows.starts[:, :-1].copy()
+    opens[:, 0] = True
+    firsts = np.flatnonzero(opens)
+    lengths = np.append(firsts[1:], opens.size) - firsts
+    columns = (firsts % tokens.shape[1]).astype(np.int32)
+    if packing.reset_positions:
+        offsets = np.repeat(columns, lengths).reshape(tokens.shape)
+        positions = np.subtract(positions[:1], offsets, out=offsets)
+    if packing.mask_attention:
+        numbers = np.arange(len(firsts), dtype=np.int32)
+        first_of_row = np.maximum.accumulate(numbers * (columns == 0))
+        segment_ids = np.repeat(numbers - first_of_row + 1, lengths).reshape(tokens.shape)
+    if packing.mask_loss:
+        loss_mask = ~windows.starts[:, 1:]
+    return Batch(tokens, labels, positions, segment_ids, loss_mask)
+
+
+@functools.lru_cache(maxsize=2)
+def _unbroken(rows: int, seq: int) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
+    positions = np.tile(np.arange(seq, dtype=np.int32), (rows, 1))
+    arrays = positions, np.ones((rows, seq), np.int32), np.ones((rows, seq), np.bool_)
+    for array in arrays:
+        array.flags.writeable = False
+    return arrays
