@@ -1,0 +1,44 @@
+"""What a rank tells the agent on its host: a small local file, rewritten at each change of phase.
+
+Imports only the standard library, so that an agent starts at once.
+"""
+
+import json
+import os
+import signal
+from typing import NamedTuple
+
+PULSE_FILE = "LONGSTRIDE_PULSE_FILE"
+"""The variable that names the file. A process that has it is supervised."""
+STACKS_SIGNAL = signal.SIGUSR2
+_SIZE = 256
+
+
+class Pulse(NamedTuple):
+    phase: str
+    deadline: float
+    """Seconds that may pass before the next pulse."""
+    serial: int = 0
+    step: int | None = None
+    resumed: int | None = None
+    """The step that the process restored, once it has."""
+
+    def __str__(self) -> str:
+        return f"phase {self.phase}" + ("" if self.step is None else f" after step {self.step}")
+
+
+def write_pulse(descriptor: int, pulse: Pulse) -> None:
+    os.pwrite(descriptor, json.dumps(pulse).encode().ljust(_SIZE), 0)
+
+
+def read_pulse(descriptor: int) -> Pulse | None:
+    """None before the first pulse, or in the middle of a write."""
+    try:
+        return Pulse(*json.loads(os.pread(descriptor, _SIZE, 0)))
+    except (ValueError, TypeError):
+        return None
+
+
+def explain_stall(pulse: Pulse) -> str:
+    advice = "" if pulse.phase == "exit" else f" If it needs longer, raise launch.deadlines.{pulse.phase}."
+    return f"made no progress for {pulse.deadline:g} s in {pulse}.{advice}"
