@@ -8,8 +8,23 @@ from longstride.data.schema import Count, Location, Positive, Section
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 VOCAB_MULTIPLE = 128
-FREE_ON_RESUME = frozenset({"scan", "remat", "attention", "loss_chunk", "init_from", "init_std"})
+FREE_ON_RESUME = frozenset({"scan", "remat", "attention", "max_documents", "loss_chunk", "init_from", "init_std"})
 """Keys that change how a resumed run's steps are computed, but not what they compute."""
+
+
+class RopeScaling(Section):
+    """Llama 3.1's: frequencies that turn few times within `original_length` are slowed down by `factor`."""
+
+    factor: float = Field(default=8.0, ge=1)
+    low_freq_factor: float = Field(default=1.0, gt=0)
+    high_freq_factor: float = 4.0
+    original_length: Positive = 8192
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
 
 
 class ModelConfig(Section):
@@ -26,6 +41,7 @@ class ModelConfig(Section):
     tie_embeddings: bool = False
     qk_norm: bool = False
     rope_theta: float = Field(default=10_000.0, gt=0)
+    rope_scaling: RopeScaling | None = None
     norm_eps: float = Field(default=1e-5, gt=0)
 
     init_std: float = Field(default=0.02, gt=0)
@@ -40,6 +56,8 @@ class ModelConfig(Section):
     remat: Literal["none", "dots", "attention", "full"] = "none"
     """What a layer keeps for the backward pass: all, its products' results, its attention's result, or nothing."""
     attention: Literal["auto", "cudnn", "blockwise", "reference"] = "auto"
+    max_documents: Positive = Field(default=64, ge=2)
+    """The most in a row that cuDNN is prepared for. A row with more goes through the blockwise kernel."""
     loss_chunk: Count = 0
     """Tokens whose logits a device holds at a time. 0 chooses by the device and the vocabulary."""
 

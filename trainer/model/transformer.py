@@ -1,0 +1,166 @@
+"""The Llama-family Transformer, as one device sees it: its shard of each weight, and [tokens, dim] activations."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from longstride.data.batch import Batch
+from longstride.trainer.model import rope
+from longstride.trainer.model.attention import reference
+from longstride.trainer.model.plan import Plan
+from longstride.trainer.model.remat import with_remat
+
+Params = dict[str, Any]
+
+
+class Context(NamedTuple):
+    """What every layer needs to know about the batch."""
+
+    segment_ids: Array
+    rotation: rope.Rotation
+    dropout_keys: Array | None
+    """One for each of this device's tokens, or None when not training."""
+
+
+class Block(nnx.Module):
+    """What the modules share. A weight names its logical axes, and `sharding.py` maps those onto the mesh."""
+
+    def __init__(self, plan: Plan):
+        self.plan = plan
+
+    def whole(self, weight: nnx.Param[Array]) -> Array:
+        return self.plan.sharding.gather_weight(weight[...], weight.axes)
+
+    def project(self, x: Array, weight: nnx.Param[Array]) -> Array:
+        return self.plan.precision.linear(x, self.whole(weight))
+
+    def rms_norm(self, x: Array, scale: nnx.Param[Array]) -> Array:
+        wide = x.astype(jnp.float32)
+        mean_square = jnp.mean(jnp.square(wide), axis=-1, keepdims=True)
+        return (wide * lax.rsqrt(mean_square + self.plan.model.norm_eps) * scale[...]).astype(x.dtype)
+
+
+class Attention(Block):
+    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+        super().__init__(plan)
+        m = plan.model
+        self.q = _normal(rngs, m.init_std, dim=m.dim, heads=m.heads * m.head_dim)
+        self.k = _normal(rngs, m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
+        self.v = _normal(rngs, m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
+        self.o = _normal(rngs, m.init_std / (2 * m.layers) ** 0.5, heads=m.heads * m.head_dim, dim=m.dim)
+        if m.qk_norm:
+            self.q_norm, self.k_norm = _ones(m.head_dim), _ones(m.head_dim)
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        heads = (*context.segment_ids.shape, -1, self.plan.model.head_dim)
+        q, k, v = (self.project(x, weight).reshape(heads) for weight in (self.q, self.k, self.v))
+        if self.plan.model.qk_norm:
+            q, k = self.rms_norm(q, self.q_norm), self.rms_norm(k, self.k_norm)
+        q, k = rope.rotate(q, context.rotation), rope.rotate(k, context.rotation)
+        mixed = reference(self.plan.precision, q, k, v, context.segment_ids)
+        return self.project(mixed.reshape(len(x), -1), self.o)
+
+
+class Mlp(Block):
+    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+        super().__init__(plan)
+        m = plan.model
+        self.gate = _normal(rngs, m.init_std, dim=m.dim, mlp=m.mlp_dim)
+        self.up = _normal(rngs, m.init_std, dim=m.dim, mlp=m.mlp_dim)
+        self.down = _normal(rngs, m.init_std / (2 * m.layers) ** 0.5, mlp=m.mlp_dim, dim=m.dim)
+
+    def __call__(self, x: Array) -> Array:
+        return self.project(_swiglu(self.project(x, self.gate), self.project(x, self.up)), self.down)
+
+
+class Layer(Block):
+    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+        super().__init__(plan)
+        self.attention_norm, self.attention = _ones(plan.model.dim), Attention(plan, rngs)
+        self.mlp_norm, self.mlp = _ones(plan.model.dim), Mlp(plan, rngs)
+
+    def __call__(self, x: Array, index: Array, context: Context) -> Array:
+        gather, scatter = self.plan.sharding.gather_tokens, self.plan.sharding.scatter_tokens
+        attended = scatter(self.attention(gather(self.rms_norm(x, self.attention_norm)), context))
+        x = x + _dropout(attended, self.plan.model.dropout, context.dropout_keys, 2 * index)
+        mixed = scatter(self.mlp(gather(self.rms_norm(x, self.mlp_norm))))
+        return x + _dropout(mixed, self.plan.model.dropout, context.dropout_keys, 2 * index + 1)
+
+
+class Transformer(Block):
+    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+        super().__init__(plan)
+        m = plan.model
+        self.embedding = self._new_table(rngs)
+        self.layers = jax.vmap(lambda key: Layer(plan, nnx.Rngs(key)))(jax.random.split(rngs.params(), m.layers))
+        self.final_norm = _ones(m.dim)
+        if not m.tie_embeddings:
+            self.head = self._new_table(rngs)
+
+    def __call__(self, batch: Batch, dropout_keys: Array | None = None) -> tuple[Array, Array]:
+        """The last hidden state of all the batch's tokens, and this device's rows of the output table."""
+        model, sharding = self.plan.model, self.plan.sharding
+        context = Context(batch.segment_ids, rope.rotation(model, batch.positions), dropout_keys)
+        embedding = self.whole(self.embedding)
+        x = sharding.scatter_tokens(self._look_up(embedding, batch.tokens.ravel()))
+        run_layer = with_remat(self.plan, lambda x, step: (step[0](x, step[1], context), None))
+        x, _ = lax.scan(run_layer, x, (self.layers, jnp.arange(model.layers)), unroll=not model.scans)
+        hidden = sharding.gather_tokens(self.rms_norm(x, self.final_norm))
+        return hidden, embedding if model.tie_embeddings else self.whole(self.head)
+
+    def _look_up(self, table: Array, tokens: Array) -> Array:
+        """Zeros for the tokens whose rows other devices hold."""
+        rows = tokens - self.plan.sharding.tensor_index() * len(table)
+        found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return found.astype(self.plan.precision.operands).astype(self.plan.precision.activations)
+
+    def _new_table(self, rngs: nnx.Rngs) -> nnx.Param[Array]:
+        m = self.plan.model
+        table = _normal(rngs, m.init_std, vocab=m.padded_vocab, dim=m.dim)
+        return table.replace(jnp.where(jnp.arange(m.padded_vocab)[:, None] < m.vocab_size, table[...], 0))
+
+
+def init_params(plan: Plan, key: Array) -> Params:
+    return nnx.to_pure_dict(nnx.state(Transformer(plan, nnx.Rngs(key))))
+
+
+def with_params(plan: Plan, params: Params) -> Transformer:
+    graph, state = nnx.split(_abstract(plan))
+    nnx.replace_by_pure_dict(state, params)
+    return nnx.merge(graph, state)
+
+
+def param_specs(plan: Plan) -> Params:
+    def spec(path: tuple[Any, ...], weight: Any) -> Any:
+        return plan.sharding.spec(("layers", *weight.axes) if path[0] == "layers" else weight.axes)
+
+    return nnx.to_pure_dict(nnx.map_state(spec, nnx.state(_abstract(plan))))
+
+
+@cache
+def _abstract(plan: Plan) -> Transformer:
+    return jax.eval_shape(lambda: Transformer(plan, nnx.Rngs(0)))  # type: ignore[no-any-return]
+
+
+def _normal(rngs: nnx.Rngs, std: float, **sizes: int) -> nnx.Param[Array]:
+    return nnx.Param(std * jax.random.normal(rngs.params(), tuple(sizes.values())), axes=tuple(sizes))
+
+
+def _ones(size: int) -> nnx.Param[Array]:
+    return nnx.Param(jnp.ones(size), axes=("norm",))
+
+
+def _swiglu(gate: Array, up: Array) -> Array:
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+
+
+def _dropout(x: Array, rate: float, keys: Array | None, site: Array) -> Array:
+    """Each token has its own key, so the mask is the same on any mesh and with any number of microbatches."""
+    if keys is None:
+        return x
+    kept = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(kept, x / (1 - rate), 0)
