@@ -1,0 +1,81 @@
+"""What an evaluation reports, and whether two reports can be compared. Imports no JAX."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longstride.data.errors import InputError
+from longstride.trainer.events import Record, read_records
+
+EVAL_FILE = "eval.jsonl"
+VERSION = 1
+CONDITIONS = ("tokenizer", "split", "packing", "mask")
+"""What each set's result records about how it was measured. Losses compare only where all of these are equal."""
+_LARGEST_EXPONENT = 700
+
+
+class Totals(NamedTuple):
+    nats: float
+    targets: int
+    text_bytes: int | None
+    """Of the scored targets. None where the tokenizer is not known."""
+
+
+def figures(totals: Totals) -> Record:
+    loss = totals.nats / totals.targets if totals.targets else math.nan
+    return {
+        "loss": loss,
+        "perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss),
+        "bits_per_byte": totals.nats / math.log(2) / totals.text_bytes if totals.text_bytes else None,
+        "targets": totals.targets,
+        "bytes": totals.text_bytes,
+    }
+
+
+def build_record(step: int, tokens: int, totals: Mapping[str, Totals], conditions: Mapping[str, Record]) -> Record:
+    """The overall figures weigh every target alike, so a set counts by its size."""
+    sizes = [part.text_bytes for part in totals.values() if part.text_bytes is not None]
+    overall = Totals(
+        math.fsum(part.nats for part in totals.values()),
+        sum(part.targets for part in totals.values()),
+        sum(sizes) if len(sizes) == len(totals) else None,
+    )
+    sets = {name: figures(part) | conditions[name] for name, part in totals.items()}
+    return {"version": VERSION, "step": step, "tokens": tokens, **figures(overall), "sets": sets}
+
+
+def differences(earlier: Record, later: Record) -> list[str]:
+    """Why the losses of two records cannot be compared. Empty if they can."""
+    old, new = earlier["sets"], later["sets"]
+    reasons = [
+        f"{name}: the {condition} differs ({_change(old[name].get(condition), new[name].get(condition))})"
+        for name in new
+        if name in old
+        for condition in CONDITIONS
+        if old[name].get(condition) != new[name].get(condition)
+    ]
+    if old.keys() != new.keys():
+        reasons.append(f"overall: the sets differ ({_change(sorted(old), sorted(new))})")
+    return reasons
+
+
+def read_results(path: Path) -> list[Record]:
+    """The records in a run folder's `eval.jsonl`, or in a file such as the saved output of `eval --json`."""
+    path = path / EVAL_FILE if path.is_dir() else path
+    results = []
+    for record in read_records(path):
+        if isinstance(version := record.get("version"), int) and version > VERSION:
+            raise InputError(f"{path} has results of version {version}, and this Longstride reads up to {VERSION}.")
+        sets = record.get("sets")
+        if isinstance(sets, dict) and all(isinstance(result, dict) for result in sets.values()):
+            results.append(record)
+    return results
+
+
+def _change(old: Any, new: Any) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        return "; ".join(f"{key} {_change(old.get(key), new.get(key))}" for key in changed)
+    return f"{json.dumps(old, ensure_ascii=False)}, then {json.dumps(new, ensure_ascii=False)}"
