@@ -10,7 +10,7 @@ class ArchiveConfig(Section):
     every: Interval = parse_span("1 day", time=True)
     keep: Positive | None = None
     """How many archived steps stay. All of them, if unset."""
-    patience: Seconds = 600.0
+    patience: Seconds = 120.0
     """How long an unreachable archive is tried when the job cannot go on without it: to restore, and to finish."""
 
 

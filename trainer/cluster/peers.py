@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from longstride.data import errors
 from longstride.data.errors import FaultError, LongstrideError
 
 T = TypeVar("T")
@@ -52,7 +51,8 @@ class Peers:
         else:
             # The leader waits `timeout` for the others and then names the missing, so give it time to say so.
             outcome = self._wait_for(self._key(self._round, "all"), time.monotonic() + 2 * self.timeout)
-        if failure is not None:
+        # Ranks may fail in different ways. All must then take the same turn, so the leader's choice counts.
+        if failure is not None and (outcome is None or outcome["kind"] == _kind_of(failure)):
             raise failure
         if outcome is None:
             raise FaultError(f"Rank 0 did not answer within {2 * self.timeout:.0f} s, at: {what}.")
@@ -79,8 +79,7 @@ class Peers:
         except Exception as error:
             known = isinstance(error, LongstrideError)
             message = str(error) if known else f"{type(error).__name__}: {error}"
-            kind = next((c.__name__ for c in type(error).__mro__ if c in _kinds().values()), FaultError.__name__)
-            return {"error": f"Rank {self.rank}: {message}" if quote else message, "kind": kind}, error
+            return {"error": f"Rank {self.rank}: {message}" if quote else message, "kind": _kind_of(error)}, error
 
     def _collect(self, what: str) -> list[Any]:
         deadline = time.monotonic() + self.timeout
@@ -105,12 +104,15 @@ class Peers:
                     return None
 
 
-def _kinds() -> dict[str, type[LongstrideError]]:
-    known = (errors.MissingPathError, errors.InputError, errors.CheckFailedError, FaultError)
-    return {kind.__name__: kind for kind in known}
+def _kind_of(error: Exception) -> str:
+    return type(error).__name__ if isinstance(error, LongstrideError) else FaultError.__name__
+
+
+def _kinds(base: type[LongstrideError] = LongstrideError) -> dict[str, type[LongstrideError]]:
+    return {base.__name__: base} | {name: kind for sub in base.__subclasses__() for name, kind in _kinds(sub).items()}
 
 
 def _unpack(message: dict[str, Any]) -> Any:
     if "error" in message:
-        raise _kinds()[message["kind"]](message["error"])
+        raise _kinds().get(message["kind"], FaultError)(message["error"])
     return message["value"]

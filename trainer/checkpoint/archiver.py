@@ -1,0 +1,139 @@
+"""Copies verified steps to the archive in the background. An archive that is down delays only the copies."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from longstride.data.errors import FaultError
+from longstride.data.units import format_seconds
+from longstride.trainer.checkpoint.files import copy_step
+from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.keeper import Keeper
+from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.stored import SEAL_FILE, StoredStep, read_step
+from longstride.trainer.checkpoint.tiers import Archive
+from longstride.trainer.cluster.peers import Peers
+from longstride.trainer.events import Events
+
+log = logging.getLogger(__name__)
+# Steps that wait for the archive cannot be pruned, so their number is bounded: the oldest gives way.
+MAX_WAITING = 16
+MAX_WAITING_WHILE_DOWN = 3
+_LONGEST_PAUSE = 60.0
+
+
+class Archiver:
+    """The leader keeps the queue and announces each copy; every process copies its part of the files."""
+
+    def __init__(self, archive: Archive, keeper: Keeper | None, peers: Peers, events: Events) -> None:
+        self._archive, self._keeper, self._peers, self._events = archive, keeper, peers, events
+        self._waiting: list[StoredStep] = []
+        self._thread = ThreadPoolExecutor(1, "checkpoint-archive")
+        self._working: Future[None] | None = None
+        self._failures, self._last_error = 0, ""
+        self._lost: StoredStep | None = None
+        self._give_up_at = math.inf
+        self._hurry = threading.Event()
+        self._cancelled = False
+
+    @property
+    def held(self) -> set[int]:
+        """Steps that are being copied, or wait to be. Known on the leader."""
+        return {stored.step for stored in list(self._waiting)}
+
+    def add(self, *steps: StoredStep) -> None:
+        """Every process calls this at the same points; only the leader's steps count. With none, the archive still
+        gets the current lineage."""
+        if self._keeper is not None:
+            self._waiting += [stored for stored in steps if stored not in self._waiting]
+        self._working = self._thread.submit(self._work)
+
+    def finish(self, patience: float, last: StoredStep | None) -> None:
+        """Wait for all copies. Raise if `last` has not reached an archive that kept failing for `patience` seconds."""
+        self._give_up_at = time.monotonic() + patience
+        self._hurry.set()
+        if self._working is not None:
+            self._working.result()
+
+        def judge() -> None:
+            if last is not None and (last in self._waiting or last == self._lost):
+                raise FaultError(
+                    f"Step {last.step} is safe in the run folder, but has not reached the archive "
+                    f"{self._archive.root}: {self._last_error}\nThe same command finishes the copy."
+                )
+
+        self._peers.from_leader("finish archiving", judge)
+
+    def cancel(self) -> None:
+        """Start no further copy. The next start takes up what is left."""
+        self._cancelled = True
+        self._hurry.set()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _work(self) -> None:
+        while job := self._peers.from_leader("choose a step to archive", self._next):
+            stored, started = StoredStep.from_json(Folder(job["location"]), job["step"]), time.monotonic()
+            try:
+                if not self._peers.from_leader("prepare the archive", lambda: self._is_there(stored)):  # noqa: B023
+                    copy_step(stored, self._archive.folder_for(stored), self._peers)
+            except Exception as error:
+                self._failed(stored, error)
+            else:
+                self._succeeded(stored, time.monotonic() - started)
+
+    def _next(self) -> dict[str, Any] | None:
+        assert self._keeper is not None
+        self._waiting[:] = [s for s in self._waiting if self._keeper.lineage.holds(s.generation, s.step)]
+        if not self._waiting:
+            with contextlib.suppress(Exception):  # It is tried again, and reported, before the next copy.
+                self._keeper.record_in_archive()
+            return None
+        if self._failures:
+            self._hurry.wait(min(2.0 ** min(self._failures - 1, 10), _LONGEST_PAUSE))
+            self._hurry.clear()
+        if self._cancelled or (self._failures and time.monotonic() > self._give_up_at):
+            return None
+        while len(self._waiting) > (MAX_WAITING_WHILE_DOWN if self._failures else MAX_WAITING):
+            step = self._waiting.pop(0).step
+            log.warning("The archive has fallen behind, so step %d gives way to newer ones.", step)
+            self._events.write("archive_skipped", step=step)
+        return {"location": self._waiting[0].location, "step": self._waiting[0].to_json()}
+
+    def _is_there(self, stored: StoredStep) -> bool:
+        assert self._keeper is not None
+        self._keeper.record_in_archive()
+        target = self._archive.folder_for(stored)
+        if target.has(SEAL_FILE):
+            try:
+                return read_step(target).step == stored.step
+            except DamageError:
+                self._archive.set_aside(target)
+        return False
+
+    def _succeeded(self, stored: StoredStep, seconds: float) -> None:
+        if self._keeper is None:
+            return
+        self._failures = 0
+        self._events.write("archived", step=stored.step, seconds=seconds)
+        log.info("Step %d is archived and checked (%s).", stored.step, format_seconds(seconds))
+        self._waiting.pop(0)
+        try:
+            self._keeper.prune_archive()
+        except Exception as error:
+            log.warning("Old steps could not be removed from the archive: %s", error)
+
+    def _failed(self, stored: StoredStep, error: Exception) -> None:
+        if self._keeper is None:
+            return
+        self._last_error = f"{type(error).__name__}: {error}"
+        self._events.write("archive_failed", step=stored.step, cause=self._last_error)
+        if isinstance(error, DamageError):
+            log.error("Step %d cannot be archived, as it is damaged: %s", stored.step, error)
+            self._lost = self._waiting.pop(0)
+        else:
+            log.warning("Step %d could not be archived, and will be tried again: %s", stored.step, self._last_error)
+            self._failures += 1

@@ -1,0 +1,119 @@
+"""When to save. Imports no JAX."""
+
+import json
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from longstride.data.units import Span
+from longstride.trainer.checkpoint.config import CheckpointConfig
+from longstride.trainer.events import Record, read_events
+
+DOCTOR_FILE = "doctor.json"
+_UNMEASURED_COST = 10.0
+
+
+def young_daly(cost: float, mtbf: float) -> float:
+    """The seconds between saves that waste the least, if each costs `cost` and failures come every `mtbf`."""
+    return math.sqrt(2 * cost * mtbf) - cost if cost < mtbf / 2 else mtbf
+
+
+def wasted_share(interval: float, cost: float, mtbf: float) -> float:
+    """To first order: work that is done again after a failure, and time spent saving."""
+    return interval / (2 * mtbf) + cost / interval
+
+
+def crosses(every: Span | str, before: tuple[int, int], after: tuple[int, int]) -> bool:
+    """Whether a multiple of `every` lies after one (step, tokens) and at or before another. Never, for a time."""
+    if not isinstance(every, Span) or every.unit == "seconds":
+        return False
+    which = 0 if every.unit == "steps" else 1
+    return after[which] // every.amount > before[which] // every.amount
+
+
+@dataclass
+class Experience:
+    """What the run has seen, over all its starts."""
+
+    running_seconds: float = 0.0
+    failures: int = 0
+    save_cost: float = _UNMEASURED_COST
+    save_seconds: float = 0.0
+
+    @classmethod
+    def from_events(cls, events: list[Record], doctor: Record) -> "Experience":
+        seen = cls(0.0, 0, doctor.get("save_stall_seconds", _UNMEASURED_COST), doctor.get("save_seconds", 0.0))
+        running, last_time = False, 0.0
+        for event in events:
+            if event["event"] == "start":
+                seen.failures += running
+            elif running:
+                seen.running_seconds += max(event["time"] - last_time, 0.0)
+            if event["event"] == "stop" and event.get("outcome") == "error":
+                seen.failures += 1
+            if event["event"] in ("start", "stop"):
+                running = event["event"] == "start"
+            if event["event"] == "save_cost":
+                seen.save_cost, seen.save_seconds = event["lost_seconds"], event["save_seconds"]
+            last_time = event["time"]
+        seen.failures += running
+        return seen
+
+    @classmethod
+    def of_run(cls, run_dir: Path) -> "Experience":
+        try:
+            doctor = json.loads((run_dir / DOCTOR_FILE).read_bytes())
+        except FileNotFoundError:
+            doctor = {}
+        return cls.from_events(read_events(run_dir), doctor)
+
+    def interval(self, assumed_mtbf: float) -> float:
+        """The assumed time between failures counts as one failure seen, so the run's own record soon outweighs it."""
+        mtbf = (assumed_mtbf + self.running_seconds) / (1 + self.failures)
+        return max(young_daly(self.save_cost, mtbf), self.save_seconds)
+
+
+class SaveClock:
+    """Says when a cadence in wall time asks for a save, and measures the training time that each save costs."""
+
+    def __init__(self, config: CheckpointConfig, experience: Experience) -> None:
+        self._config, self._experience = config, experience
+        self._since_save = 0.0
+        self._usual_steps: deque[float] = deque(maxlen=21)
+        self._lost: float | None = None
+
+    @property
+    def interval(self) -> float:
+        every = self._config.every
+        if every == "auto":
+            return self._experience.interval(self._config.mean_time_between_failures)
+        return every.seconds if isinstance(every, Span) and every.unit == "seconds" else math.inf
+
+    @property
+    def due(self) -> bool:
+        return self._since_save >= self.interval
+
+    def save_started(self, blocked_seconds: float) -> None:
+        self._since_save, self._lost = 0.0, blocked_seconds
+
+    def passed(self, seconds: float) -> None:
+        """Wall time that went to something other than a step."""
+        self._since_save += seconds
+        self._experience.running_seconds += seconds
+
+    def step_done(self, seconds: float) -> None:
+        self.passed(seconds)
+        if self._lost is None:
+            self._usual_steps.append(seconds)
+        elif self._usual_steps:
+            self._lost += seconds - statistics.median(self._usual_steps)
+
+    def save_finished(self, save_seconds: float) -> float | None:
+        """The training time lost to the save: the block, and the slowing of steps. None if it was already given."""
+        lost, self._lost = self._lost, None
+        if lost is None:
+            return None
+        self._experience.save_cost, self._experience.save_seconds = max(lost, 0.001), save_seconds
+        return self._experience.save_cost

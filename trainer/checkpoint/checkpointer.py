@@ -1,0 +1,270 @@
+"""Verified checkpoints for a training loop: asynchronous saves, retention, the archive, resuming and going back."""
+
+import logging
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from longstride.data.errors import CheckFailedError, FaultError, InputError, LongstrideError
+from longstride.data.units import Span, format_bytes, format_seconds
+from longstride.trainer.checkpoint.archiver import Archiver
+from longstride.trainer.checkpoint.cadence import crosses
+from longstride.trainer.checkpoint.config import CheckpointConfig
+from longstride.trainer.checkpoint.keeper import Keeper, archive_of
+from longstride.trainer.checkpoint.lineage import Lineage, Rewind
+from longstride.trainer.checkpoint.resume import Accept, Restored, Search
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.survey import DriftError, NonFiniteError
+from longstride.trainer.checkpoint.tiers import SET_ASIDE_FOLDER, WorkingStore
+from longstride.trainer.checkpoint.write import Save
+from longstride.trainer.cluster.peers import Peers
+from longstride.trainer.events import Events
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_ANY_STEP = range(sys.maxsize)
+# How long background work waits for a slow process. A dead or stuck one is the watchdog's to notice.
+_BACKGROUND_TIMEOUT = 24 * 3600.0
+
+
+class Checkpointer:
+    """Keeps `folder/checkpoints/<step>`. Every process makes the same calls in the same order, on its training thread.
+
+    Leaving a `with` block normally waits for the last save and its archive copy, and raises if either failed.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        config: CheckpointConfig | None = None,
+        peers: Peers | None = None,
+        *,
+        parent: dict[str, Any] | None = None,
+    ) -> None:
+        run_dir = Path(folder).absolute()
+        self._config, self._peers = config or CheckpointConfig(), peers or Peers()
+        self._store = WorkingStore(run_dir)
+        self._events = Events(run_dir if self._peers.is_leader else None)
+        self._keeper: Keeper | None = None
+
+        def open_folder() -> str:
+            self._keeper = Keeper(run_dir, self._config, parent)
+            return uuid.uuid4().hex[:8]
+
+        self._job, self._saves = self._peers.from_leader("open the run folder", open_folder), 0
+        self.lineage = self._agreed_lineage()
+        self._background = self._peers.channel("save", _BACKGROUND_TIMEOUT)
+        archive, archive_peers = archive_of(self._config), self._peers.channel("archive", _BACKGROUND_TIMEOUT)
+        self._archiver = archive and Archiver(archive, self._keeper, archive_peers, self._events)
+        self._thread = ThreadPoolExecutor(1, "checkpoint-save")
+        self._in_flight: Future[None] | None = None
+        self._position = (0, 0)
+        self._archived_at = self.lineage.created
+        self.newest: StoredStep | None = None
+        """The newest step that this job has sealed or restored."""
+        self.failure: Exception | None = None
+        """Why the last finished save failed."""
+        self.last_save_seconds = 0.0
+
+    def restore_latest(self, target: T, accept: Accept = lambda stored, items: None) -> Restored[T] | None:
+        """The newest step that verifies, shaped and sharded like `target`. None only if no step was ever sealed.
+
+        `accept` sees a step and its items before its arrays are read, and may raise to refuse it.
+        """
+        search = Search(self._store, self._keeper, self._peers, self._events, target, accept)
+        restored = search.newest(_ANY_STEP, self._config.archive.options)
+        self.lineage = self._agreed_lineage()
+        if restored is None and self.lineage.ever_sealed:
+            raise CheckFailedError(
+                f"This run has had verified checkpoints, but no good one is left in {self._store.checkpoints} or in "
+                f"an archive. Damaged ones are in {self._store.run / SET_ASIDE_FOLDER}.\nLongstride does not start "
+                "such a run from zero. Put a step back, or choose another run.dir."
+            )
+        self._go_on_from(restored)
+        return restored
+
+    def go_back(self, steps: range, target: T, accept: Accept, reason: str, skip_to: int = 0) -> Restored[T] | None:
+        """Restore the newest good step among `steps`, and abandon all after it. None means step 0, the very start.
+
+        With `skip_to`, the lineage records that the data up to that step is to be jumped over.
+        """
+        self._join_save()
+        search = Search(self._store, self._keeper, self._peers, self._events, target, accept)
+        restored = search.newest(steps, self._config.archive.options)
+        if restored is None and (0 not in steps or search.damaged or self.lineage.parent):
+            raise InputError(
+                f"There is no good checkpoint {'of' if len(steps) == 1 else 'at or before'} step {steps[-1]} to go "
+                f"back to. See: longstride checkpoint list {self._store.run}"
+            )
+        step = restored.step if restored else 0
+        rewind = Rewind(step, reason, max(skip_to - step, 0))
+        self._peers.from_leader("start a generation", lambda: self._leader().go_back(rewind))
+        self.lineage = self._agreed_lineage()
+        self._events.write("rewound", step=step, generation=self.lineage.generation, reason=reason, skip=rewind.skip)
+        self._go_on_from(restored)
+        return restored
+
+    def save(self, step: int, tree: Any, items: Mapping[str, Any] | None = None, *, prune: bool = True) -> None:
+        """Start saving a pytree of arrays and some JSON items. Return once the arrays may be changed or donated.
+
+        One save is in flight at a time, so this first waits for the one before. If that could not be written, it has
+        been reported and this one is tried all the same. If its state was unfit to save, that is raised here.
+        """
+        asked = time.monotonic()
+        self._join_save()
+        self.raise_if_unfit()
+        if self.newest is not None and step <= self.newest.step:
+            raise InputError(f"Step {step} cannot be saved after step {self.newest.step}.")
+        if self.newest is None and self.lineage.ever_sealed:
+            raise InputError(f"{self._store.run} has checkpoints. Restore the latest before saving another.")
+        stalled, self._saves = time.monotonic() - asked, self._saves + 1
+        scratch = self._store.scratch("writing", f"{step}-{self._job}-{self._saves}")
+        save = Save(step, tree, items or {}, self.lineage, scratch)
+        if stalled > 0.05 and self._peers.is_leader:
+            log.warning("Training waited %s at step %d for the save before.", format_seconds(stalled), step)
+        self._events.write("save", step=step, blocked_seconds=time.monotonic() - asked, stalled_seconds=stalled)
+        self._in_flight = self._thread.submit(self._finish, save, (step, _tokens(items or {})), prune)
+
+    @property
+    def saving(self) -> bool:
+        return self._in_flight is not None and not self._in_flight.done()
+
+    @property
+    def state_is_unfit(self) -> bool:
+        """A save found drifted replicas or non-finite values: training on would be wasted."""
+        return isinstance(self.failure, DriftError | NonFiniteError)
+
+    def raise_if_unfit(self) -> None:
+        if self.failure is not None and self.state_is_unfit:
+            raise self.failure
+
+    def wait(self) -> None:
+        """Wait until the last save is sealed. Raise if it failed."""
+        self._join_save()
+        self.raise_if_unfit()
+        if self.failure is not None:
+            raise FaultError(f"The last checkpoint could not be saved: {_describe(self.failure)}") from self.failure
+
+    def archive_newest(self) -> None:
+        """Make sure that the archive has the newest step, whatever its cadence says, and wait for all copies."""
+        self._join_save()
+        if self._archiver is not None:
+            self._archiver.add(*filter(None, [self.newest]))
+            self._archiver.finish(self._config.archive.patience, self.newest)
+            self._peers.from_leader("prune", self._prune)
+
+    def close(self) -> None:
+        """Give the folder up. What is unfinished is left for the next start, as after a crash."""
+        if self._archiver is not None:
+            self._archiver.cancel()
+        # Alone, a save can always finish. With peers, it may be waiting for one that has died.
+        self._thread.shutdown(wait=self._peers.size == 1)
+        if self._keeper is not None:
+            self._keeper.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.wait()
+                self.archive_newest()
+        finally:
+            self.close()
+
+    def _finish(self, save: Save, position: tuple[int, int], prune: bool) -> None:
+        """The background half of a save."""
+        overdue = threading.Timer(self._config.deadline, self._warn_overdue, [save.step])
+        overdue.daemon = True
+        overdue.start()
+        try:
+            for_archive = self._background.from_leader("plan the save", lambda: self._archive_is_due(position))
+            stored = save.finish(self._store.checkpoints / save.step, self._background, for_archive)
+            self._background.from_leader("note the seal", lambda: self._note_sealed(save, stored))
+        except Exception as error:
+            self.failure = error
+            if self._peers.is_leader:
+                log.error("Step %d was not saved, and no checkpoint was deleted: %s", save.step, _describe(error))
+                self._events.write("save_failed", step=save.step, cause=_describe(error))
+            return
+        finally:
+            overdue.cancel()
+            self.last_save_seconds = time.monotonic() - save.started
+        self.newest, self.failure, self._position = stored, None, position
+        if for_archive:
+            self._archived_at = time.time()
+        if self._archiver is not None:
+            self._archiver.add(*[stored] * for_archive)
+        if prune and self._keeper is not None:
+            self._prune()
+
+    def _note_sealed(self, save: Save, stored: StoredStep) -> None:
+        assert stored.seal is not None and save.written is not None
+        self._leader().note_sealed()
+        seconds, size = time.monotonic() - save.started, stored.seal.bytes
+        log.info(
+            "Step %d is saved, read back and sealed (%s in %s).", save.step, format_bytes(size), format_seconds(seconds)
+        )
+        self._events.write(
+            "sealed", step=save.step, seconds=seconds, written_seconds=save.written - save.started, bytes=size
+        )
+
+    def _warn_overdue(self, step: int) -> None:
+        if self._peers.is_leader:
+            deadline = format_seconds(self._config.deadline)
+            log.warning("Step %d is still not sealed after %s (checkpoint.deadline).", step, deadline)
+            self._events.write("save_overdue", step=step, seconds=self._config.deadline)
+
+    def _prune(self) -> None:
+        try:
+            self._leader().prune(self._archiver.held if self._archiver else ())
+        except OSError as error:
+            log.warning("Old checkpoints could not be removed: %s", error)
+
+    def _archive_is_due(self, position: tuple[int, int]) -> bool:
+        every = self._config.archive.every
+        if self._archiver is None or not isinstance(every, Span):
+            return False
+        if every.unit == "seconds":
+            return time.time() - self._archived_at >= every.seconds
+        return crosses(every, self._position, position)
+
+    def _go_on_from(self, restored: Restored[Any] | None) -> None:
+        self.newest, self.failure = restored and restored.stored, None
+        self._position = (restored.step, _tokens(restored.items)) if restored else (0, 0)
+        if self._archiver is not None:
+            self._archiver.add(*self._owed_to_archive() if self._keeper else ())
+
+    def _owed_to_archive(self) -> list[StoredStep]:
+        """The steps that an earlier job meant to archive, and that are newer than all that the archive has."""
+        archived = [listed for listed in self._leader().archived_steps(needed=False) if listed.verified]
+        meant = [s for s in self._leader().working_steps() if s.verified and s.stored and s.stored.for_archive]
+        self._archived_at = max([self._archived_at, *(listed.sealed_at or 0 for listed in archived + meant)])
+        newest = max((listed.step for listed in archived), default=-1)
+        return [listed.stored for listed in meant if listed.stored and listed.step > newest]
+
+    def _join_save(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.result()
+
+    def _agreed_lineage(self) -> Lineage:
+        return Lineage.from_json(self._peers.from_leader("share the lineage", lambda: self._leader().lineage.to_json()))
+
+    def _leader(self) -> Keeper:
+        assert self._keeper is not None
+        return self._keeper
+
+
+def _tokens(items: Mapping[str, Any]) -> int:
+    progress = items.get("progress")
+    return int(progress.get("tokens", 0)) if isinstance(progress, dict) else 0
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, LongstrideError) else f"{type(error).__name__}: {error}"

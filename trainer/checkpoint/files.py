@@ -1,0 +1,164 @@
+"""A step as files: their checksums, its seal, and checked copies from one store to another. Imports no JAX."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+
+from longstride.data.durable import json_bytes
+from longstride.data.errors import InputError
+from longstride.data.storage import retrying
+from longstride.data.units import format_bytes
+from longstride.trainer.checkpoint import records
+from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.stored import (
+    ARRAYS_FOLDER,
+    FILES_FILE,
+    MANIFEST_FILE,
+    SEAL_FILE,
+    FileTable,
+    Seal,
+    StoredStep,
+    item_file,
+)
+from longstride.trainer.cluster.peers import Peers
+
+READ_PATIENCE = 10.0
+"""Seconds for which a failing read is tried again."""
+_THREADS = 4
+_PROCESS_PREFIX = "ocdbt.process_"
+T = TypeVar("T")
+
+
+def checksum_share(stored: StoredStep, peers: Peers) -> FileTable:
+    """Read this process's files from storage, past the page cache: those that it wrote, and the leader the rest."""
+    root = stored.folder.path
+    names = [MANIFEST_FILE, *map(item_file, stored.item_hashes)] if peers.is_leader else []
+    for entry in sorted((root / ARRAYS_FOLDER).iterdir()):
+        writer = int(entry.name.removeprefix(_PROCESS_PREFIX)) if entry.name.startswith(_PROCESS_PREFIX) else 0
+        if writer % peers.size == peers.rank:
+            names += [path.relative_to(root).as_posix() for path in (entry, *entry.rglob("*")) if path.is_file()]
+    return dict(zip(names, _each(lambda name: _measure(stored.folder, name), names), strict=True))
+
+
+def seal(stored: StoredStep, shares: Iterable[FileTable]) -> StoredStep:
+    """Declare a step good. The seal is written last, and durably."""
+    table = {name: entry for share in shares for name, entry in share.items()}
+    listing = json_bytes(table)
+    stored.folder.write(FILES_FILE, listing)
+    sealed = replace(stored, seal=Seal(time.time(), sum(size for size, _ in table.values()), records.sha256(listing)))
+    stored.folder.write(SEAL_FILE, records.encode(sealed.to_json()))
+    return sealed
+
+
+def find_damage(stored: StoredStep, peers: Peers) -> list[str]:
+    """Check this process's part of a sealed step's files against their checksums, and describe each that differs."""
+    try:
+        table = retrying(f"Reading {stored.folder / FILES_FILE}", stored.files, patience=READ_PATIENCE)
+    except DamageError as error:
+        return [str(error)]
+    found = _each(lambda name: _difference(stored.folder, name, table[name]), _divide(table, peers))
+    return [difference for difference in found if difference]
+
+
+def copy_step(source: StoredStep, target: Folder, peers: Peers) -> StoredStep:
+    """Copy a sealed step, the files divided among the processes. Files that an earlier try finished are kept, each
+    file is read again from the target, and the seal goes last. DamageError means that the source is damaged."""
+
+    def copy_share() -> None:
+        table = source.files()
+        _each(lambda name: _copy_file(source.folder, target, name, table[name]), _divide(table, peers))
+
+    def finish() -> None:
+        for name in (FILES_FILE, SEAL_FILE):
+            content = records.read_file(source.folder, name)
+            target.write(name, content)
+            if target.read(name) != content:
+                target.remove(name)
+                raise OSError(f"{target / name} does not read back as it was written.")
+
+    peers.together(f"copy step {source.step}", copy_share)
+    peers.from_leader(f"seal the copy of step {source.step}", finish)
+    return replace(source, folder=target)
+
+
+@contextlib.contextmanager
+def on_disk(stored: StoredStep, peers: Peers, scratch: Path | None = None) -> Iterator[StoredStep]:
+    """The step itself if it is on a file system. Else a copy in `scratch`, which all processes must see."""
+    if stored.folder.is_local:
+        yield stored
+        return
+
+    def make_room() -> str:
+        parent = scratch or Path(tempfile.gettempdir())
+        if stored.seal is not None and stored.seal.bytes > shutil.disk_usage(parent).free:
+            raise InputError(
+                f"{stored.location} is read through a copy of {format_bytes(stored.seal.bytes)}, which does not "
+                f"fit in {parent}. Set TMPDIR to a larger folder."
+            )
+        return tempfile.mkdtemp(prefix=".longstride-fetching-", dir=parent)
+
+    copy = Folder(peers.from_leader("make room for a copy", make_room))
+    try:
+        yield copy_step(stored, copy, peers)
+        peers.together("finish with the copy")
+    finally:
+        if peers.is_leader:
+            copy.remove_all()
+
+
+def _copy_file(source: Folder, target: Folder, name: str, expected: tuple[int, str]) -> None:
+    if target.size(name) == expected[0] and _measure(target, name) == expected:
+        return
+    with contextlib.suppress(FileNotFoundError):  # Which side is at fault is found out below.
+        retrying(
+            f"Copying {source / name}",
+            lambda: target.write_blocks(name, source.read_blocks(name)),
+            patience=READ_PATIENCE,
+        )
+    if problem := _difference(target, name, expected):
+        if damage := _difference(source, name, expected):
+            raise DamageError(damage)
+        raise OSError(f"After copying, {problem}")
+
+
+def _difference(folder: Folder, name: str, expected: tuple[int, str]) -> str | None:
+    try:
+        size, checksum = _measure(folder, name)
+    except FileNotFoundError:
+        return f"{folder / name} is missing."
+    if size != expected[0]:
+        return f"{folder / name} has {size:,} bytes, not {expected[0]:,}."
+    return None if checksum == expected[1] else f"{folder / name} does not match its checksum."
+
+
+def _measure(folder: Folder, name: str) -> tuple[int, str]:
+    def read() -> tuple[int, str]:
+        size, digest = 0, xxhash.xxh3_64()
+        for block in folder.read_blocks(name):
+            size += len(block)
+            digest.update(block)
+        return size, digest.hexdigest()
+
+    return retrying(f"Reading {folder / name}", read, patience=READ_PATIENCE)
+
+
+def _divide(table: FileTable, peers: Peers) -> list[str]:
+    """Dealt out by falling size, so that the processes get about the same number of bytes."""
+    return sorted(table, key=lambda name: (-table[name][0], name))[peers.rank :: peers.size]
+
+
+def _each(action: Callable[[str], T], names: list[str]) -> list[T]:
+    pool = ThreadPoolExecutor(_THREADS, "checkpoint-files")
+    try:
+        return list(pool.map(action, names))
+    finally:
+        pool.shutdown(cancel_futures=True)

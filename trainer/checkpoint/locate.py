@@ -1,0 +1,107 @@
+"""Finds checkpoints from what a user types. It only reads, so it is safe beside a live job. Imports no JAX."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from longstride.data.errors import FaultError, InputError, LongstrideError, MissingPathError
+from longstride.data.schema import resolve_location
+from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.lineage import Lineage, most_advanced
+from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.retention import resume_order
+from longstride.trainer.checkpoint.stored import StoredStep, is_step, read_step
+from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER, Archive, Listed, WorkingStore, read_lineage
+
+log = logging.getLogger(__name__)
+_AT_STEP = re.compile(r"(.+)@([0-9]{1,18})", re.DOTALL)
+
+
+def locate(checkpoint: str | Path) -> StoredStep:
+    """The sealed step that CKPT names: a run (its newest verified step), RUN@STEP, or a step's own path or URL."""
+    with _reaching(checkpoint):
+        folder, step = _folder(checkpoint), None
+        if (match := _AT_STEP.fullmatch(str(checkpoint))) and not folder.names():
+            folder, step = _folder(match[1]), int(match[2])
+        stored = read_step(folder) if step is None and is_step(folder) else _in_run(folder, step)
+    if stored.seal is None:
+        raise DamageError(
+            f"{stored.location} has no seal, so it is not known to be good: it is half copied, or its job has not "
+            "read it back yet. In a run folder, the next start verifies and seals it."
+        )
+    return stored
+
+
+def list_checkpoints(run: str | Path, *, archive: bool = True) -> list[Listed]:
+    """The steps of a run's current lineage in both tiers, oldest first. RUN may also be its folder in the archive."""
+    with _reaching(run):
+        folder = _folder(run)
+        lineage = read_lineage(folder)
+        if lineage is None:
+            found = _in_archive_root(folder)
+        elif folder.location.rstrip("/").endswith(f"/{lineage.run_id}") and CHECKPOINTS_FOLDER not in folder.names():
+            found = Archive(Folder(folder.location.rstrip("/").rpartition("/")[0])).steps(lineage)
+        elif not folder.is_local:
+            raise InputError(f"{folder} is a copy of a run folder. Name a step in it: {folder}/checkpoints/STEP")
+        else:
+            found = [listed for listed in WorkingStore(folder.path).steps() if listed.belongs_to(lineage)]
+            found += _archived(lineage) if archive else []
+    return sorted(found, key=lambda listed: (listed.step, listed.tier != "working"))
+
+
+def _in_run(run: Folder, step: int | None) -> StoredStep:
+    # The archive may be slow or out of reach, so it is asked only if the run folder has no answer.
+    for with_archive in (False, True):
+        steps = resume_order(list_checkpoints(run.location, archive=with_archive))
+        chosen = [s for s in steps if s.step == step or (step is None and (s.verified or s.problem))]
+        if chosen and chosen[0].stored is None:
+            raise DamageError(chosen[0].problem)
+        if chosen and chosen[0].stored is not None:
+            return chosen[0].stored
+    held = ", ".join(map(str, sorted({listed.step for listed in steps if listed.verified})))
+    wanted = "verified checkpoint" if step is None else f"step {step}"
+    raise InputError(f"{run} has no {wanted}." + (f" Its verified steps are: {held}." if held else ""))
+
+
+def _archived(lineage: Lineage) -> list[Listed]:
+    if lineage.archive is None:
+        return []
+    root = Folder(lineage.archive["path"], lineage.archive["options"])
+    try:
+        return Archive(root).steps(
+            most_advanced(filter(None, [lineage, read_lineage(root / lineage.run_id)])) or lineage
+        )
+    except Exception as error:
+        log.warning("The archive %s cannot be listed, so its steps are left out: %s", root, error)
+        return []
+
+
+def _in_archive_root(folder: Folder) -> list[Listed]:
+    runs = Archive(folder).runs()
+    if len(runs) == 1:
+        return Archive(folder).steps(runs[0])
+    if runs:
+        choices = "".join(f"\n  {folder / lineage.run_id}  (from {lineage.run_dir})" for lineage in runs)
+        raise InputError(f"{folder} is an archive of several runs. Name one:{choices}")
+    if folder.names() or (folder.is_local and folder.path.exists()):
+        raise InputError(f"{folder} is not a Longstride run, archive or checkpoint.")
+    raise MissingPathError(f"{folder}: there is no such run or checkpoint.")
+
+
+def _folder(location: str | Path) -> Folder:
+    try:
+        return Folder(resolve_location(str(location)))
+    except ValueError as error:
+        raise InputError(f"That cannot name a checkpoint: {error}.") from None
+
+
+@contextlib.contextmanager
+def _reaching(location: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except LongstrideError:
+        raise
+    except Exception as error:  # Each store has its own exceptions.
+        raise FaultError(f"{location} cannot be read: {type(error).__name__}: {error}") from error

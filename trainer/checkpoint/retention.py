@@ -1,0 +1,21 @@
+"""Which steps to delete, and in which order to try them on resume. Pure functions."""
+
+from collections.abc import Collection, Iterable
+
+from longstride.trainer.checkpoint.tiers import Listed
+
+
+def steps_to_prune(verified: Iterable[int], *, keep: int, keep_every: int = 0, held: Collection[int] = ()) -> list[int]:
+    """Of the verified steps, all but the newest `keep`, the multiples of `keep_every`, and those held."""
+    older = sorted(verified)[:-keep]
+    return [step for step in older if step not in held and not (keep_every and step % keep_every == 0)]
+
+
+def resume_order(steps: Iterable[Listed]) -> list[Listed]:
+    """Newest first, and the working store before the archive.
+
+    A step in the working store has its name only once it is fully written, so it is worth trying without a seal.
+    One in the archive without a seal is half copied.
+    """
+    usable = [listed for listed in steps if listed.tier == "working" or listed.verified or listed.problem]
+    return sorted(usable, key=lambda listed: (-listed.step, listed.tier != "working"))

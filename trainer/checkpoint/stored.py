@@ -1,0 +1,117 @@
+"""One step's folder: what it says that it holds, and its seal. Imports no JAX."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from longstride.data.errors import InputError
+from longstride.trainer.checkpoint import records
+from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.lineage import Lineage
+
+MANIFEST_FILE = "longstride.json"
+SEAL_FILE = "seal.json"
+FILES_FILE = "files.json"
+PIN_FILE = "pinned"
+ARRAYS_FOLDER = "arrays"
+
+FileTable = dict[str, tuple[int, str]]
+"""The size and checksum of each file, by its path within the step's folder."""
+
+
+@dataclass(frozen=True)
+class ArrayRecord:
+    shape: tuple[int, ...]
+    dtype: str
+    fingerprint: str
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Seal:
+    sealed_at: float
+    bytes: int
+    files_hash: str
+
+
+@dataclass(frozen=True)
+class StoredStep:
+    folder: Folder
+    step: int
+    lineage: Lineage
+    arrays: dict[str, ArrayRecord]
+    item_hashes: dict[str, str]
+    for_archive: bool = False
+    seal: Seal | None = None
+
+    @property
+    def location(self) -> str:
+        return self.folder.location
+
+    @property
+    def generation(self) -> int:
+        return self.lineage.generation
+
+    def item(self, name: str) -> Any:
+        """A JSON item, checked against its hash."""
+        if name not in self.item_hashes:
+            held = ", ".join(self.item_hashes) or "none"
+            raise InputError(f"{self.location} has no {name} item (it has: {held}). Does it hold only weights?")
+        return records.read_hashed(self.folder, item_file(name), self.item_hashes[name])
+
+    def files(self) -> FileTable:
+        assert self.seal is not None
+        table = records.read_hashed(self.folder, FILES_FILE, self.seal.files_hash)
+        return {name: (size, checksum) for name, (size, checksum) in table.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        """The content of the manifest; with `seal` set, that of the seal, which therefore stands alone."""
+        return {
+            "step": self.step,
+            "run_id": self.lineage.run_id,
+            "generation": self.generation,
+            "lineage": self.lineage.to_json(),
+            "arrays": {name: asdict(record) for name, record in self.arrays.items()},
+            "items": self.item_hashes,
+            "for_archive": self.for_archive,
+            "seal": None if self.seal is None else asdict(self.seal),
+        }
+
+    @classmethod
+    def from_json(cls, folder: Folder, fields: dict[str, Any]) -> "StoredStep":
+        arrays = {name: ArrayRecord(**a | {"shape": tuple(a["shape"])}) for name, a in fields["arrays"].items()}
+        seal = fields["seal"] and Seal(**fields["seal"])
+        lineage = Lineage.from_json(fields["lineage"])
+        return cls(folder, fields["step"], lineage, arrays, fields["items"], fields["for_archive"], seal)
+
+
+def item_file(name: str) -> str:
+    return f"items/{name}.json"
+
+
+def read_step(folder: Folder) -> StoredStep:
+    """Read the seal, or the manifest of a step that has no seal."""
+    name = SEAL_FILE if folder.has(SEAL_FILE) else MANIFEST_FILE
+    fields = records.read(folder, name)
+    if "arrays" not in fields or (name == SEAL_FILE) != (fields["seal"] is not None):
+        raise records.DamageError(f"{folder / name} holds another file's content.")
+    return StoredStep.from_json(folder, fields)
+
+
+def is_step(folder: Folder) -> bool:
+    """Whether we wrote this folder. Anything else is a stranger's, and is never moved or deleted."""
+    if folder.has(MANIFEST_FILE):
+        return True
+    try:
+        read_step(folder)
+    except records.DamageError:
+        return False
+    return True
+
+
+def stored_name(array: str) -> str:
+    """An array's key in Orbax's store, where a slash would start a folder."""
+    return array.replace("%", "%25").replace(".", "%2E").replace("/", ".")
