@@ -40,5 +40,5 @@ class LaunchConfig(Section):
     """A host that is blamed for so many failures within a day is replaced."""
     min_replicas: Positive | None = None
     """With no spare left, `mesh.data` may shrink to this. Unset, it never shrinks."""
-    warning: Limit = 600.0
-    """How long before Slurm's time limit the job saves and requeues itself."""
+    warning: Limit | None = None
+    """How long before Slurm's time limit the job saves and requeues. Unset: ten minutes, or a quarter of the limit."""

@@ -1,0 +1,53 @@
+"""`longstride launch`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from longstride.data.errors import InputError
+from longstride.tools.console import Commands, ConfigArgument, OverridesArgument
+from longstride.tools.launch.options import LaunchOptions, with_launch_options
+
+
+def register(commands: Commands) -> None:
+    commands.root.command()(launch)
+
+
+@with_launch_options
+def launch(
+    config: ConfigArgument,
+    overrides: OverridesArgument = None,
+    stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step.")] = None,
+    rewind: Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Go back to this step, once.")] = None,
+    branch_from: Annotated[str | None, typer.Option("--from", metavar="CKPT", help="Branch from this.")] = None,
+    accept_changes: Annotated[bool, typer.Option("--accept-changes", help="Resume with a changed config.")] = False,
+    only_print: Annotated[bool, typer.Option("--print", help="With --slurm: show the script, submit nothing.")] = False,
+    *,
+    options: LaunchOptions,
+) -> None:
+    """Train on several processes, and keep the run alive: on this machine, over ssh or under Slurm."""
+    from longstride.tools.launch import slurm
+    from longstride.tools.launch.cluster import open_cluster, read_variables
+    from longstride.tools.launch.logs import LOGS, make_logs
+    from longstride.tools.launch.supervisor import Supervisor
+    from longstride.trainer.config_loader import load_config
+
+    if only_print and not options.slurm:
+        raise InputError("--print applies only with --slurm.")
+    settings = load_config(config, overrides or ())
+    flags = [f"{flag}={value}" for flag, value in (("--stop-at", stop_at), ("--from", branch_from)) if value]
+    flags += ["--accept-changes"] * accept_changes
+    if not options.slurm:
+        with open_cluster(options) as cluster:
+            raise typer.Exit(Supervisor(cluster, settings, flags, rewind).run())
+
+    read_variables(options)  # A mistake in --env should not wait in the queue.
+    arguments = [*flags, *([] if rewind is None else [f"--rewind={rewind}"]), "--", config, *(overrides or ())]
+    run_dir = Path(settings.run.dir)
+    script = slurm.batch_script(options, arguments, run_dir / LOGS, settings.launch.warning)
+    if only_print:
+        print(script, end="")
+    else:
+        job = slurm.submit(script, make_logs(run_dir))
+        print(f"Submitted Slurm job {job}. Its log will be {run_dir / LOGS}/slurm-{job}.log")

@@ -1,0 +1,166 @@
+"""Runs on each host for one attempt: starts the host's ranks, watches them, and reports to the supervisor.
+
+It ends its ranks when the supervisor's pipe closes or falls silent, and the kernel ends them if it dies itself.
+It starts no thread, and imports nothing heavy.
+"""
+
+import contextlib
+import os
+import random
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from longstride.tools.launch import wire
+from longstride.tools.launch.worker import Worker
+from longstride.trainer.cluster.place import PORTS, RANK
+from longstride.trainer.cluster.pulse import STACKS_SIGNAL
+
+_POLL_SECONDS = 0.1
+_STACKS_SECONDS = 3.0
+_REAP_SECONDS = 10.0
+_MISSED_TIMEOUTS = 4
+"""The supervisor's silence is borne for this many heartbeat timeouts."""
+
+
+class Agent:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch, self._inbox = scratch, wire.Inbox(sys.stdin.fileno())
+        self._orders: wire.Message = {}
+        self._workers: list[Worker] = []
+        self._heard = self._spoke = time.monotonic()
+        self._complained = self._finished = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.signal(number, lambda number, _: self._signal(number))
+        signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
+        address = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+        _say("ready", version=wire.VERSION, name=socket.gethostname(), address="".join(address), port=_free_port())
+        try:
+            while not (self._finished or self._inbox.closed or self._is_abandoned()):
+                if select.select([self._inbox.descriptor], [], [], _POLL_SECONDS)[0]:
+                    self._heard = time.monotonic()
+                    for message in self._inbox.read():
+                        self._obey(message)
+                self._look()
+        finally:
+            for worker in self._workers:
+                worker.kill()
+
+    def _obey(self, message: wire.Message) -> None:
+        if message["kind"] == "start":
+            self._start(message)
+        elif message["kind"] == "signal":
+            self._signal(message["number"])
+        elif message["kind"] == "abort":
+            self._abort(message["stacks"])
+
+    def _start(self, orders: wire.Message) -> None:
+        self._orders, logs = orders, Path(orders["logs"])
+        if not _appears(logs, orders["heartbeat_timeout"] / 2):
+            raise OSError(f"it cannot see {logs}, which must be on storage that all hosts share")
+        with contextlib.suppress(OSError):  # A host may lack the folder: the paths in the config are absolute.
+            os.chdir(orders["folder"])
+        config = self._scratch / "config.yaml"
+        config.write_text(orders["config"])
+        arguments = [*orders["command"], str(config), *orders["flags"]]
+        for rank in orders["ranks"]:
+            env = os.environ | orders["environment"] | {RANK: str(rank), "PYTHONUNBUFFERED": "1"}
+            self._workers.append(Worker(rank, arguments, env, logs, self._scratch))
+        _say("started", pids=[(worker.rank, worker.process.pid) for worker in self._workers])
+
+    def _signal(self, number: int) -> None:
+        for worker in self._workers:
+            worker.process.send_signal(number)
+
+    def _is_abandoned(self) -> bool:
+        patience = _MISSED_TIMEOUTS * self._orders.get("heartbeat_timeout", 3600)
+        return bool(time.monotonic() - self._heard > patience)
+
+    def _look(self) -> None:
+        for worker in list(self._workers):
+            has_exited = worker.process.poll() is not None
+            worker.refresh()
+            while worker.rank == 0 and (text := worker.new_output()):
+                _say("output", text=text)
+            if has_exited:
+                self._report_exit(worker, by_us=False)
+            elif not self._complained and (
+                complaint := worker.complaint(self._orders["start_deadline"], self._orders["heartbeat_timeout"])
+            ):
+                self._complained = True
+                _say("stuck", rank=worker.rank, complaint=complaint, suspended=worker.is_suspended())
+        if time.monotonic() - self._spoke >= wire.BEAT_SECONDS:
+            self._spoke = time.monotonic()
+            _say("alive", pulses=[(worker.rank, worker.pulse) for worker in self._workers])
+
+    def _abort(self, stacks: bool) -> None:
+        self._look()
+        if stacks:
+            for worker in self._workers:
+                worker.ask_for_stacks()
+            deadline = time.monotonic() + _STACKS_SECONDS
+            while time.monotonic() < deadline and not all(worker.has_shown_stacks() for worker in self._workers):
+                time.sleep(0.02)
+            time.sleep(_POLL_SECONDS)  # The first thread's stack is out; the others follow.
+        # Before it has a handler the request for stacks ends a process, and on rare occasions showing them crashes it.
+        ours = [worker.process.poll() in (None, -STACKS_SIGNAL, -signal.SIGSEGV) for worker in self._workers]
+        for worker in self._workers:
+            worker.kill()
+        deadline = time.monotonic() + _REAP_SECONDS
+        for worker, by_us in zip(list(self._workers), ours, strict=True):
+            while worker.process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise OSError(f"rank {worker.rank} outlives SIGKILL, so a driver or a mount is stuck")
+                time.sleep(0.01)
+                _say("alive", pulses=[])
+            self._report_exit(worker, by_us)
+        self._finished = True
+
+    def _report_exit(self, worker: Worker, by_us: bool) -> None:
+        worker.kill()
+        self._workers.remove(worker)
+        self._finished = not self._workers
+        tail = "" if by_us else worker.tail()
+        _say("exit", rank=worker.rank, code=None if by_us else worker.process.returncode, pulse=worker.pulse, tail=tail)
+
+
+def _say(kind: str, **fields: Any) -> None:
+    sys.stdout.buffer.write(wire.encode(kind, **fields))
+    sys.stdout.buffer.flush()
+
+
+def _appears(folder: Path, patience: float) -> bool:
+    """A network file system may take a moment to show a folder that another host has made."""
+    deadline = time.monotonic() + patience
+    while not folder.is_dir() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        with contextlib.suppress(OSError):
+            os.listdir(folder.parent)
+    return folder.is_dir()
+
+
+def _free_port() -> int:
+    for port in random.sample(PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError(f"it has no free port from {PORTS[0]} to {PORTS[-1]}")
+
+
+def main() -> None:
+    with contextlib.suppress(BrokenPipeError), tempfile.TemporaryDirectory(prefix="longstride-agent-") as scratch:
+        try:
+            Agent(Path(scratch)).run()
+        except OSError as error:
+            _say("fault", cause=str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,250 @@
+"""Runs one longstride command once on all hosts. When any rank fails it ends them all, and says why."""
+
+import contextlib
+import logging
+import os
+import re
+import selectors
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from longstride.data import durable
+from longstride.tools.launch import wire
+from longstride.tools.launch.cluster import Cluster
+from longstride.tools.launch.link import Link
+from longstride.tools.launch.verdict import Exited, Incident, Lost, Stuck, Verdict, is_final, is_trouble, judge
+from longstride.trainer.cluster.place import COORDINATOR, PROCESSES, Place, is_loopback
+from longstride.trainer.cluster.pulse import Pulse
+from longstride.trainer.cluster.roll_call import allow_many_sockets
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import dump_config, with_overrides
+
+log = logging.getLogger(__name__)
+
+RANKS_FILE = "ranks.json"
+_POLL_SECONDS = 0.1
+_FINAL_GRACE_SECONDS = 10.0
+_HANG_UP_SECONDS = 5.0
+_MUTE_SECONDS = 5.0
+_CRASH_OUTPUT = re.compile(r"error: |Traceback \(|Fatal Python error|terminate called|[EF]\d{4} ")
+
+
+class Attempt:
+    """Each rank runs `longstride COMMAND CONFIG FLAGS`, and logs to `logs/rank-N.log`. Use it in a `with` block.
+
+    Nothing happens in the background: keep calling `wait`. With `relay`, rank 0's output is logged here too.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        command: Sequence[str],
+        config: Config,
+        flags: Sequence[str] = (),
+        *,
+        logs: Path,
+        relay: bool = True,
+        host_flags: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        if cluster.devices_per_process:
+            config = with_overrides(config, [f"launch.devices_per_process={cluster.devices_per_process}"])
+        self.logs, self.pulses = logs, dict[int, Pulse]()
+        self.noticed: float | None = None
+        """When the first trouble was seen, in seconds since the epoch."""
+        self._cluster, self._config, self._command = cluster, config, list(command)
+        self._flags = {host: [*flags, *(host_flags or {}).get(host, ())] for host in cluster.hosts}
+        each = cluster.processes_per_host
+        self._hosts = [host for host in cluster.hosts for _ in range(each)]
+        self._incidents: list[Incident] = []
+        self._pids: dict[int, int] = {}
+        self._abort_at = self._muted_until = self._pinged = 0.0
+        self._relay, self._started, self._stopping, self._aborted = relay, False, False, False
+        self._verdict: Verdict | None = None
+        self._selector = selectors.DefaultSelector()
+        self._links: list[Link] = []
+        self._retired: list[Link] = []
+        allow_many_sockets()
+        logs.mkdir(parents=True, exist_ok=True)
+        for index, host in enumerate(cluster.hosts):
+            ranks = range(index * each, (index + 1) * each)
+            link = Link(host, ranks, cluster.agent_command(host), logs / f"host-{index}.log")
+            self._links.append(link)
+            self._selector.register(link.inbox.descriptor, selectors.EVENT_READ, link)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hang_up()
+
+    def wait(self, timeout: float) -> Verdict | None:
+        """The verdict, or None if the ranks are still running after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while self._links:
+            self._pump(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
+            if self._links and time.monotonic() >= deadline:
+                return None
+        if self._verdict is None:
+            self._hang_up()
+            self._verdict = judge(self._incidents, self.pulses, self._hosts, self._stopping)
+            self._write_ranks()
+        return self._verdict
+
+    def finish(self) -> Verdict:
+        while (verdict := self.wait(60)) is None:
+            pass
+        return verdict
+
+    def stop(self) -> None:
+        """Ask the ranks to save and exit."""
+        self._stopping = True
+        if self._started:
+            self._tell_all("signal", number=signal.SIGTERM)
+        else:
+            self._abort(stacks=False)
+
+    def kill(self) -> None:
+        """SIGKILL every rank, and return when all are gone."""
+        self._abort(stacks=False)
+        self.finish()
+
+    def _pump(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            link = key.data
+            for message in link.inbox.read():
+                link.heard = time.monotonic()
+                self._handle(link, message)
+            if not link.running:
+                self._retire(link)
+            elif link.inbox.closed:
+                self._lose(link, "its connection closed")
+        launch, now = self._config.launch, time.monotonic()
+        for link in list(self._links):
+            patience = launch.heartbeat_timeout if link.greeting else launch.deadlines.join
+            if now - link.heard > patience:
+                self._lose(link, f"it was silent for {patience:g} s")
+        if all(link.greeting for link in self._links):  # Waiting for all finds every dead host in one attempt.
+            if self._abort_at and now >= self._abort_at:
+                self._abort(stacks=True)
+            elif not (self._started or self._aborted):
+                self._start()
+        if now - self._pinged >= wire.BEAT_SECONDS:
+            self._pinged = now
+            self._tell_all("ping")
+
+    def _handle(self, link: Link, message: wire.Message) -> None:
+        match message["kind"]:
+            case "ready" if message["version"] != wire.VERSION:
+                self._fault(link, "it has another version of Longstride")
+            case "ready":
+                link.greeting = message
+            case "started":
+                self._pids.update(message["pids"])
+                if len(self._pids) == len(self._hosts):
+                    self._write_ranks()
+            case "alive":
+                self.pulses.update({rank: Pulse(*pulse) for rank, pulse in message["pulses"] if pulse})
+            case "output":
+                self._show(message["text"])
+            case "stuck":
+                self._note(Stuck(message["rank"], message["complaint"], message["suspended"]))
+            case "exit":
+                link.running.discard(message["rank"])
+                if message["pulse"]:
+                    self.pulses[message["rank"]] = Pulse(*message["pulse"])
+                if message["code"] is not None:
+                    self._note(Exited(message["rank"], message["code"], message["tail"]))
+            case "fault":
+                self._fault(link, message["cause"])
+
+    def _start(self) -> None:
+        self._started = True
+        launch, greetings = self._config.launch, [link.greeting or {} for link in self._links]
+        place = Place(host=self._coordinator_host(greetings), port=greetings[0]["port"])
+        environment = {**self._cluster.environment, PROCESSES: str(len(self._hosts)), COORDINATOR: place.coordinator}
+        if launch.devices_per_process:
+            environment["JAX_NUM_CPU_DEVICES"] = str(launch.devices_per_process)
+        orders = {
+            "command": self._command,
+            "config": dump_config(self._config),
+            "environment": environment,
+            "folder": os.getcwd(),
+            "logs": str(self.logs.absolute()),
+            "start_deadline": launch.deadlines.start,
+            "heartbeat_timeout": launch.heartbeat_timeout,
+        }
+        for link in self._links:
+            link.send("start", ranks=sorted(link.running), flags=self._flags[link.host], **orders)
+
+    def _coordinator_host(self, greetings: Sequence[wire.Message]) -> str:
+        """An ssh host may be an alias that only this machine knows, so use the address at which it was reached."""
+        if self._cluster.is_local or self._cluster.slurm_job:
+            return "127.0.0.1" if self._cluster.is_local else self._hosts[0]
+        first, *others = [str(greeting["address"]) for greeting in greetings]
+        reaches_all = first and (not is_loopback(first) or all(map(is_loopback, others)))
+        return first if reaches_all else str(greetings[0]["name"])
+
+    def _note(self, incident: Incident) -> None:
+        self._incidents.append(incident)
+        if is_trouble(incident):
+            self.noticed = self.noticed or time.time()
+            # After bad input or a divergence the other ranks are leaving too, and rank 0 may still be recording why.
+            is_orderly = isinstance(incident, Exited) and is_final(incident, self.pulses.get(incident.rank))
+            when = time.monotonic() + _FINAL_GRACE_SECONDS * is_orderly
+            self._abort_at = min(self._abort_at or when, when)
+
+    def _abort(self, stacks: bool) -> None:
+        if not self._aborted:
+            self._aborted = True
+            self._tell_all("abort", stacks=stacks)
+            if not self._started:
+                for link in list(self._links):
+                    self._retire(link)
+
+    def _fault(self, link: Link, cause: str) -> None:
+        link.running.clear()
+        self._note(Lost(link.host, cause))
+
+    def _lose(self, link: Link, cause: str) -> None:
+        self._retire(link)
+        complaint = link.reap(0.5)
+        self._note(Lost(link.host, f"{cause} ({complaint})" if complaint else cause))
+
+    def _retire(self, link: Link) -> None:
+        self._selector.unregister(link.inbox.descriptor)
+        self._links.remove(link)
+        self._retired.append(link)
+        link.hang_up()
+
+    def _hang_up(self) -> None:
+        for link in list(self._links):
+            self._retire(link)
+        deadline = time.monotonic() + _HANG_UP_SECONDS
+        while self._retired:
+            self._retired.pop().reap(max(deadline - time.monotonic(), 0))
+        self._selector.close()
+
+    def _tell_all(self, kind: str, **fields: object) -> None:
+        for link in self._links:
+            link.send(kind, **fields)
+
+    def _show(self, text: str) -> None:
+        """Rank 0's crash may only echo another's, so it stays in the log and the verdict shows the real one."""
+        for line in text.splitlines():
+            if _CRASH_OUTPUT.match(line):
+                self._muted_until = time.monotonic() + _MUTE_SECONDS
+            if self._relay and not self._abort_at and time.monotonic() >= self._muted_until:
+                log.info("%s", line)
+
+    def _write_ranks(self) -> None:
+        codes = {incident.rank: incident.code for incident in self._incidents if isinstance(incident, Exited)}
+        ranks = [
+            {"rank": rank, "host": host, "pid": self._pids.get(rank), "exit": codes.get(rank)}
+            | ({"phase": pulse.phase, "step": pulse.step} if (pulse := self.pulses.get(rank)) else {})
+            for rank, host in enumerate(self._hosts)
+        ]
+        with contextlib.suppress(OSError):
+            durable.write_json(self.logs / RANKS_FILE, {"version": 1, "ranks": ranks})

@@ -1,0 +1,157 @@
+"""All that is said to Slurm. It schedules the job; in the allocation, the supervisor starts the ranks."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from longstride.data.errors import FaultError, InputError
+from longstride.data.units import parse_seconds
+from longstride.tools.launch.options import LaunchOptions
+from longstride.trainer.cluster.hostlist import expand_hosts
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_WARNING = 600
+_LONGEST_WARNING = 65535
+_OWN_RESOURCES = ("--cpus", "--mem", "--exclusive", "--oversubscribe")
+_PASSED_ON = ("processes", "processes_per_host", "devices_per_process", "spare_nodes", "python", "env")
+_SCRIPT = """\
+#!/bin/bash
+{directives}
+
+# The supervisor starts the ranks with srun, and again after a failure. On the warning signal they
+# all save the same step; it then runs `scontrol requeue`, and the next allocation resumes.
+cd {folder} || exit 70
+exec {command}
+"""
+
+
+def batch_script(options: LaunchOptions, arguments: Sequence[str], logs: Path, warning: float | None) -> str:
+    """A script that runs `longstride launch ARGUMENTS` in its allocation."""
+    if "\\" in str(logs):
+        raise InputError(f"Slurm cannot write its log under {logs}, because that path holds a backslash.")
+    directives = [
+        "--job-name=" + re.sub(r"[^\w.-]", "_", logs.parent.name, flags=re.ASCII)[:64],
+        f"--output={str(logs).replace('%', '%%')}/slurm-%j.log",
+        "--open-mode=append",
+        f"--signal=B:USR1@{_warning_seconds(warning, options.time)}",
+        "--requeue",
+        *_resources(options),
+    ]
+    launch = [options.python or sys.executable, "-P", "-m", "longstride.tools", "launch"]
+    lines = [launch, ["--in-allocation", *options.flags(*_PASSED_ON)], arguments]
+    return _SCRIPT.format(
+        directives="\n".join(map(_directive, directives)),
+        folder=shlex.quote(os.getcwd()),
+        command=" \\\n    ".join(map(shlex.join, lines)),
+    )
+
+
+def submit(script: str, logs: Path) -> str:
+    """Submit the script, keep a copy of it in `logs`, and return the job's id."""
+    _require("sbatch")
+    done = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"Slurm did not take the job:\n{done.stderr.strip()}\nTo see the script, add --print.")
+    job = done.stdout.strip().split(";")[0]
+    (logs / f"slurm-{job}.sbatch").write_text(script)
+    return job
+
+
+@contextlib.contextmanager
+def allocation(options: LaunchOptions) -> Iterator[tuple[str, list[str]]]:
+    """A job's id and nodes. The job ends when its standard input closes, so it cannot outlive this process."""
+    _require("salloc")
+    hold = 'echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST"; read -r _ || true'
+    command = ["salloc", "--job-name=longstride", *_resources(options), "sh", "-c", hold]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as salloc:
+        assert salloc.stdout is not None
+        job, _, nodes = salloc.stdout.readline().strip().partition(" ")
+        if not nodes:
+            raise InputError("Slurm granted no allocation. Its reason is above.")
+        yield job, expand_hosts(nodes)
+
+
+def current_allocation() -> tuple[str, list[str]]:
+    job, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
+    if not job or not nodes:
+        raise InputError("--in-allocation works only inside sbatch or salloc. To ask for an allocation, use --slurm.")
+    _require("srun")
+    return job, expand_hosts(nodes)
+
+
+def srun(job: str, node: str) -> list[str]:
+    """A step of its own for each node, so that a node's death is told apart from its peers'."""
+    step = ["--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--export=ALL", "--job-name=longstride"]
+    return ["srun", f"--jobid={job}", f"--nodelist={node}", *step]
+
+
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def requeue(job: str) -> None:
+    if os.environ.get("ENVIRONMENT") != "BATCH":  # Slurm cannot requeue an interactive job.
+        return
+    log.info("Requeueing Slurm job %s", job)
+    done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, start_new_session=True)
+    if done.returncode:
+        raise FaultError(f"Slurm job {job} could not be requeued, so submit it again: {done.stderr.strip()}")
+
+
+def parse_time_limit(text: str) -> int:
+    """Seconds, from Slurm's own notation (`90`, `12:00:00`, `2-0`) or ours (`12h`)."""
+    if match := re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,7}(?::\d{1,2}){0,2})", text):
+        parts = [int(part) for part in match[2].split(":")]
+        sizes = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        return int(match[1] or 0) * 86400 + sum(part * size for part, size in zip(parts, sizes, strict=False))
+    try:
+        return math.ceil(parse_seconds(text))
+    except ValueError as error:
+        raise InputError(f"--time: {error}, or like 12:00:00.") from error
+
+
+def _resources(options: LaunchOptions) -> list[str]:
+    extra = options.sbatch or []
+    if wrong := [option for option in extra if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL)]:
+        raise InputError(f"--sbatch takes one long option of sbatch, like --sbatch=--qos=high, not {wrong[0][:100]!r}.")
+    nodes = options.nodes or math.ceil((options.processes or 1) / (options.processes_per_host or 1))
+    options.per_host(nodes)
+    resources = [f"--nodes={nodes + (options.spare_nodes or 0)}", "--ntasks-per-node=1", "--no-kill"]
+    if not any(option.startswith(_OWN_RESOURCES) for option in extra):
+        resources += ["--exclusive", "--mem=0"]
+    if options.time is not None:
+        hours, minutes = divmod(math.ceil(parse_time_limit(options.time) / 60), 60)
+        resources.append(f"--time={hours:02d}:{minutes:02d}:00")
+    return [*resources, *options.flags("gpus_per_node", "partition", "account"), *extra]
+
+
+def _warning_seconds(warning: float | None, time: str | None) -> int:
+    limit = (parse_time_limit(time) if time else 0) or math.inf
+    seconds = math.ceil(warning or min(_DEFAULT_WARNING, limit / 4))
+    if seconds >= limit or seconds > _LONGEST_WARNING:
+        raise InputError(f"launch.warning ({seconds} s) must be shorter than --time, and at most {_LONGEST_WARNING} s.")
+    return seconds
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing."""
+    if not option.isprintable():
+        raise InputError(f"An sbatch script cannot hold a control character, as in {option[:200]!r}.")
+    name, equals, value = option.partition("=")
+    if re.search(r"[^\w@%+=:,./-]", value):
+        value = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"#SBATCH {name}{equals}{value}"
+
+
+def _require(program: str) -> None:
+    if not shutil.which(program):
+        raise InputError(f"Slurm's {program} is not on PATH. Run this on the cluster's login node.")

@@ -1,0 +1,200 @@
+"""Keeps a run alive: starts `train` on all hosts, and starts it again until it is done or cannot go on."""
+
+import contextlib
+import logging
+import math
+import signal
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from longstride.data.errors import Exit, FaultError
+from longstride.data.units import format_seconds
+from longstride.tools.launch import slurm
+from longstride.tools.launch.attempt import Attempt
+from longstride.tools.launch.cluster import Cluster
+from longstride.tools.launch.logs import attempt_folder, last_attempt, make_logs, sole_supervisor
+from longstride.tools.launch.policy import Headway, Roster, backoff_seconds, plan_shrink
+from longstride.tools.launch.verdict import Verdict
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import with_overrides
+from longstride.trainer.events import Events, Record, read_events
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+
+class Supervisor:
+    """`flags` go to every start of `train`; `rewind` only until it has taken effect."""
+
+    def __init__(self, cluster: Cluster, config: Config, flags: Sequence[str] = (), rewind: int | None = None) -> None:
+        self._cluster, self._config, self._flags, self._rewind = cluster, config, list(flags), rewind
+        self._run_dir = Path(config.run.dir)
+        self._logs = make_logs(self._run_dir)
+        self._roster, self._headway = Roster(cluster.hosts, cluster.spares), Headway()
+        self._job = cluster.slurm_job or uuid.uuid4().hex[:12]
+        self._ends_at = time.monotonic() + (config.run.time_limit or math.inf)
+        self._signals: list[int] = []
+        self._number = 0
+
+    def run(self) -> Exit:
+        """DONE or PREEMPTED. Anything else is raised."""
+        with sole_supervisor(self._logs), self._catching_signals():
+            self._number = last_attempt(self._logs)
+            requeued = bool(self._cluster.slurm_job) and slurm.was_requeued()
+            self._record("launch", job=self._job, requeued=requeued, processes=self._cluster.processes)
+            try:
+                code = self._keep_alive()
+            except FaultError:
+                if self._is_stopping() or self._headway.has_progressed:  # Other nodes may do better.
+                    self._requeue()
+                raise
+            if code == Exit.PREEMPTED:
+                log.info("Stopped with its progress saved. The same command resumes the run.")
+                self._requeue()
+            return code
+
+    def _keep_alive(self) -> Exit:
+        while not self._is_stopping():
+            verdict = self._attempt()
+            if verdict.code == Exit.DONE:
+                return Exit.DONE
+            if verdict.code in (Exit.BAD_INPUT, Exit.FAILED) or self._is_stopping():
+                verdict.raise_if_failed(attempt_folder(self._logs, self._number))
+            else:
+                self._recover(verdict)
+        return Exit.PREEMPTED
+
+    def _requeue(self) -> None:
+        # SIGTERM means that the job was cancelled, or that Slurm is requeueing it already.
+        if self._cluster.slurm_job and not {signal.SIGTERM, signal.SIGINT} & set(self._signals):
+            slurm.requeue(self._cluster.slurm_job)
+
+    def _attempt(self) -> Verdict:
+        self._number += 1
+        cluster, logs = replace(self._cluster, hosts=self._roster.hosts), attempt_folder(self._logs, self._number)
+        log.info("Attempt %d: %d processes. Logs: %s", self._number, cluster.processes, logs)
+        try:
+            with Attempt(cluster, ["train"], self._config, self._train_flags(), logs=logs) as attempt:
+                verdict = self._watch(attempt)
+        except OSError as error:
+            self._headway = self._headway.after(None, None)
+            return Verdict(Exit.CRASH, f"The processes could not be started: {error}")
+        reached = _highest(pulse.step for pulse in attempt.pulses.values())
+        self._headway = self._headway.after(_highest(pulse.resumed for pulse in attempt.pulses.values()), reached)
+        if verdict.code == Exit.CRASH:
+            facts = {"cause": verdict.cause, "error": verdict.error, "hosts": sorted(verdict.blamed), "step": reached}
+            self._record("attempt_failed", attempt=self._number, noticed=attempt.noticed, **facts)
+        return verdict
+
+    def _watch(self, attempt: Attempt) -> Verdict:
+        has_asked = False
+        while (verdict := attempt.wait(_POLL_SECONDS)) is None:
+            if self._is_stopping() and not has_asked:
+                has_asked = True
+                log.info("Asking all ranks to save and stop. Ctrl-C twice ends them at once.")
+                attempt.stop()
+        return verdict
+
+    def _recover(self, verdict: Verdict) -> None:
+        launch, fruitless = self._config.launch, self._headway.fruitless
+        self._roster = self._roster.blaming(verdict.blamed, time.monotonic())
+        if verdict.code == Exit.PREEMPTED:
+            verdict = replace(verdict, cause="A rank was asked to stop, and the job saved its progress.")
+        log.warning("Attempt %d ended. %s", self._number, verdict.message)
+        if self._retire_failing_hosts():
+            return
+        if fruitless >= launch.max_failures:
+            self._record("gave_up", attempts=fruitless, cause=verdict.cause)
+            raise FaultError(
+                f"Gave up after {fruitless} attempts in a row with no progress (launch.max_failures). The last:\n"
+                f"{verdict.message}\nThe logs are in {attempt_folder(self._logs, self._number)}"
+            )
+        if wait := backoff_seconds(launch, fruitless):
+            log.info("Starting again in %s", format_seconds(wait))
+        resume_at = time.monotonic() + wait
+        while time.monotonic() < resume_at and not self._is_stopping():
+            time.sleep(_POLL_SECONDS)
+
+    def _retire_failing_hosts(self) -> bool:
+        """Whether the next attempt runs on other hosts."""
+        before, limit = self._roster.hosts, self._config.launch.host_failures
+        for host, spare in zip(self._roster.failing(limit), self._roster.spares, strict=False):
+            self._roster = self._roster.replacing(host)
+            log.warning("Host %s keeps failing, so the spare %s takes its place.", host, spare)
+            self._record("host_replaced", host=host, spare=spare)
+        if failing := self._roster.failing(limit):
+            self._drop_replicas(failing)
+        return self._roster.hosts != before
+
+    def _drop_replicas(self, failing: list[str]) -> None:
+        hosts, names = len(self._roster.hosts), ", ".join(failing)
+        plan = plan_shrink(self._config, self._count_devices(), hosts, hosts - len(failing))
+        if isinstance(plan, str):
+            if not self._cluster.is_local or self._config.launch.min_replicas:
+                log.warning("Host %s keeps failing, but stays: there is no spare, and %s.", names, plan)
+            return
+        self._roster = self._roster.shrunk(plan.hosts, failing)
+        self._config = with_overrides(self._config, [f"mesh.data={plan.replicas}"])
+        log.warning("Host %s keeps failing and there is no spare, so mesh.data becomes %d.", names, plan.replicas)
+        self._record("replicas_dropped", hosts=failing, replicas=plan.replicas)
+
+    def _count_devices(self) -> int:
+        mesh, processes = self._config.mesh, len(self._roster.hosts) * self._cluster.processes_per_host
+        if isinstance(mesh.data, int) and isinstance(mesh.fsdp, int):
+            return mesh.data * mesh.fsdp * mesh.tensor
+        each = self._cluster.devices_per_process or self._config.launch.devices_per_process
+        if each is None and self._config.launch.min_replicas:
+            starts = [event for event in read_events(self._run_dir) if event["event"] == "start"]
+            each = starts[-1]["devices"] // starts[-1]["processes"] if starts else None
+        return processes * (each or 1)
+
+    def _train_flags(self) -> list[str]:
+        if self._rewind is not None and has_rewound(read_events(self._run_dir), self._job, self._rewind):
+            self._rewind = None
+        return self._flags + ([] if self._rewind is None else [f"--rewind={self._rewind}"])
+
+    def _is_stopping(self) -> bool:
+        return bool(self._signals) or time.monotonic() >= self._ends_at
+
+    def _record(self, event: str, **fields: Any) -> None:
+        try:
+            Events(self._run_dir).write(event, **fields)
+        except OSError as error:
+            log.warning("The event %s could not be recorded: %s", event, error)
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, _: object) -> None:
+            if number == signal.SIGINT and number in self._signals:
+                raise KeyboardInterrupt
+            self._signals.append(number)
+
+        numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to run on when the terminal closes.
+            numbers.append(signal.SIGHUP)
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def has_rewound(events: Iterable[Record], job: str, step: int) -> bool:
+    """Whether the run has gone back to `step` since `job` was launched. A requeued job is the same launch."""
+    is_ours = done = False
+    for event in events:
+        if event["event"] == "launch" and event["job"] == job:
+            is_ours, done = True, done and event["requeued"]
+        elif event["event"] == "rewound" and is_ours and event["step"] == step:
+            done = True
+    return done
+
+
+def _highest(steps: Iterable[int | None]) -> int | None:
+    return max((step for step in steps if step is not None), default=None)

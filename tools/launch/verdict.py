@@ -1,0 +1,155 @@
+"""Why an attempt ended, and who is to blame: a pure function of what the agents reported."""
+
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from longstride.data.errors import CheckFailedError, Exit, FaultError, InputError
+from longstride.trainer.cluster.pulse import Pulse
+
+_STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGUSR1, -signal.SIGINT)
+_EXPLAINED = re.compile(r"^(?:error: |Traceback \(most recent call last\))", re.MULTILINE)
+_FATAL = re.compile(r"^(?:F\d{4} |Fatal Python error|terminate called)", re.MULTILINE)
+_ECHO = re.compile(
+    r"connection (closed|reset) by peer|coordinator is gone|coordination service|another task died|"
+    r"gloo.* failed|nccl.*remote|remote process exit|left the roll call",
+    re.IGNORECASE,
+)
+_NAMES_A_RANK = re.compile(r"(?:Rank|No word from rank) (\d+)")
+_MAX_LINES = 30
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A rank ended by itself."""
+
+    rank: int
+    code: int
+    tail: str = ""
+
+
+@dataclass(frozen=True)
+class Stuck:
+    rank: int
+    complaint: str
+    suspended: bool = False
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A host could not be reached, fell silent or could not start its ranks."""
+
+    host: str
+    cause: str
+
+
+Incident = Exited | Stuck | Lost
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: Exit
+    cause: str = ""
+    """One line."""
+    error: str = ""
+    """What the rank itself wrote."""
+    rank: int | None = None
+    """Whose log says most."""
+    blamed: frozenset[str] = field(default_factory=frozenset)
+
+    @property
+    def message(self) -> str:
+        return "\n".join(filter(None, (self.cause, self.error)))
+
+    def raise_if_failed(self, logs: Path) -> None:
+        if self.code == Exit.CRASH:
+            raise FaultError(f"{self.message}\nThe logs are in {logs}")
+        if self.code in (Exit.BAD_INPUT, Exit.FAILED):
+            kind = InputError if self.code == Exit.BAD_INPUT else CheckFailedError
+            raise kind(self.error or f"{self.cause}\nThe logs are in {logs}")
+
+
+def judge(incidents: Sequence[Incident], pulses: Mapping[int, Pulse], hosts: Sequence[str], stopping: bool) -> Verdict:
+    """`incidents` are in order of arrival, `hosts` has each rank's host, and `stopping` is our own request."""
+    troubles = [incident for incident in incidents if is_trouble(incident)]
+    if not troubles:
+        codes = [incident.code for incident in incidents if isinstance(incident, Exited)]
+        return Verdict(Exit.DONE if codes == [Exit.DONE] * len(hosts) else Exit.PREEMPTED)
+    first = min(troubles, key=lambda incident: _precedence(incident, pulses))
+    if isinstance(first, Lost):
+        lost = frozenset(incident.host for incident in troubles if isinstance(incident, Lost))
+        others = f" So were {len(lost) - 1} more." if len(lost) > 1 else ""
+        return Verdict(Exit.CRASH, f"Host {first.host} was lost: {first.cause}.{others}", blamed=lost)
+    if isinstance(first, Stuck):
+        return _judge_stuck(first, pulses, hosts)
+    if stopping and first.code in _STOP_SIGNALS and all(pulse.resumed is None for pulse in pulses.values()):
+        return Verdict(Exit.PREEMPTED)  # The signal came before its handler, and before there was anything to lose.
+    return _judge_exit(first, pulses.get(first.rank), hosts)
+
+
+def is_trouble(incident: Incident) -> bool:
+    return not (isinstance(incident, Exited) and incident.code in (Exit.DONE, Exit.PREEMPTED))
+
+
+def is_final(exited: Exited, pulse: Pulse | None) -> bool:
+    """Whether starting again is useless. Python and some libraries exit with 1 too when they crash."""
+    is_ours = pulse.phase == "exit" if pulse else "Traceback" not in exited.tail
+    return exited.code == Exit.BAD_INPUT or (exited.code == Exit.FAILED and is_ours)
+
+
+def last_error(tail: str) -> str:
+    """The error with which a log ends, or nothing."""
+    if starts := [match.start() for match in _EXPLAINED.finditer(tail)]:
+        lines = re.split(r"\n+Ending rank ", tail[starts[-1] :])[0].removeprefix("error: ").splitlines()
+        return "\n".join(lines if len(lines) <= _MAX_LINES else [lines[0], "  ...", *lines[-_MAX_LINES:]])
+    fatal = _FATAL.search(tail)
+    return "\n".join(tail[fatal.start() :].splitlines()[:_MAX_LINES]) if fatal else ""
+
+
+def laggards(pulses: Mapping[int, Pulse], size: int) -> list[int]:
+    """All ranks pass through the same phases, so those that have passed fewest are the ones that the rest wait for.
+
+    If more than half are behind, the cause is something that they share, and nobody is named.
+    """
+    serials = [pulses[rank].serial if rank in pulses else 0 for rank in range(size)]
+    fewest = min(serials)
+    behind = [rank for rank, serial in enumerate(serials) if serial == fewest]
+    return behind if len(behind) <= max(size // 2, 1) else []
+
+
+def _precedence(incident: Incident, pulses: Mapping[int, Pulse]) -> int:
+    """When one rank fails the others soon do, with errors that only echo it."""
+    if not isinstance(incident, Exited):
+        return 1 if isinstance(incident, Lost) else 2
+    if is_final(incident, pulses.get(incident.rank)):
+        return 0
+    return 3 if _ECHO.search(last_error(incident.tail)) else 2
+
+
+def _judge_stuck(stuck: Stuck, pulses: Mapping[int, Pulse], hosts: Sequence[str]) -> Verdict:
+    suspects = [stuck.rank] if stuck.suspended else laggards(pulses, len(hosts))
+    cause, rank = f"Rank {stuck.rank} on {hosts[stuck.rank]} {stuck.complaint}", stuck.rank
+    if suspects and rank not in suspects:
+        rank = suspects[0]
+        cause += f" It was waiting for rank {rank} on {hosts[rank]}, in {pulses.get(rank, 'phase start')}."
+    return Verdict(Exit.CRASH, cause, rank=rank, blamed=frozenset(hosts[suspect] for suspect in suspects))
+
+
+def _judge_exit(exited: Exited, pulse: Pulse | None, hosts: Sequence[str]) -> Verdict:
+    error = last_error(exited.tail)
+    how = f"exited with {exited.code}" if exited.code >= 0 else f"was killed by {_signal_name(-exited.code)}"
+    where = f" in {pulse}" if pulse and pulse.phase != "exit" else ""
+    cause = f"Rank {exited.rank} on {hosts[exited.rank]} {how}{where}."
+    if is_final(exited, pulse):
+        return Verdict(Exit(exited.code), cause, error, exited.rank)
+    # An error on which the ranks agreed is raised by all of them, and starts by naming the one that had it.
+    named = _NAMES_A_RANK.match(error)
+    culprit = int(named[1]) if named and int(named[1]) < len(hosts) else exited.rank
+    blamed = frozenset() if _ECHO.search(error) and not named else frozenset([hosts[culprit]])
+    return Verdict(Exit.CRASH, cause, error, exited.rank, blamed)
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

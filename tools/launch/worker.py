@@ -1,0 +1,86 @@
+"""One rank's process, as its host's agent sees it. Imports only the standard library."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from longstride.trainer.cluster.pulse import PULSE_FILE, STACKS_SIGNAL, Pulse, explain_stall, read_pulse
+
+_PR_SET_PDEATHSIG = 1
+_TAIL_BYTES = 32 << 10
+
+
+class Worker:
+    def __init__(self, rank: int, arguments: Sequence[str], env: Mapping[str, str], logs: Path, scratch: Path) -> None:
+        self.rank = rank
+        self.pulse: Pulse | None = None
+        self._changed = self._running = time.monotonic()
+        self._relayed = self._stacks_from = 0
+        self._log = os.open(logs / f"rank-{rank}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        pulse_file = scratch / f"pulse-{rank}"
+        self._pulse_file = os.open(pulse_file, os.O_RDONLY | os.O_CREAT, 0o600)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "longstride.tools", *arguments],
+            env={**env, PULSE_FILE: str(pulse_file)},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            process_group=0,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+
+    def refresh(self) -> None:
+        if (pulse := read_pulse(self._pulse_file)) and pulse != self.pulse:
+            self.pulse, self._changed = pulse, time.monotonic()
+        if not self.is_suspended():
+            self._running = time.monotonic()
+
+    def complaint(self, start_deadline: float, heartbeat_timeout: float) -> str | None:
+        pulse = self.pulse or Pulse("start", start_deadline)
+        if time.monotonic() - self._running > heartbeat_timeout:
+            return f"was suspended for {heartbeat_timeout:g} s in {pulse}."
+        return explain_stall(pulse) if time.monotonic() - self._changed > pulse.deadline else None
+
+    def is_suspended(self) -> bool:
+        try:
+            return Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+        except (OSError, IndexError):
+            return False
+
+    def ask_for_stacks(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._log, f"\nEnding rank {self.rank} in {self.pulse or 'phase start'}. Its stacks:\n".encode())
+            self._stacks_from = os.fstat(self._log).st_size
+        self.process.send_signal(STACKS_SIGNAL)
+        self.process.send_signal(signal.SIGCONT)
+
+    def has_shown_stacks(self) -> bool:
+        return self.process.poll() is not None or "most recent call first" in self._read(self._stacks_from)
+
+    def kill(self) -> None:
+        """Also ends whatever the process started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    def new_output(self) -> str:
+        """Whole lines that the process has logged since the last call."""
+        chunk = os.pread(self._log, _TAIL_BYTES, self._relayed)
+        end = chunk.rfind(b"\n") + 1 or len(chunk) // _TAIL_BYTES * _TAIL_BYTES
+        self._relayed += end
+        return chunk[:end].decode(errors="replace")
+
+    def tail(self) -> str:
+        return self._read(max(os.fstat(self._log).st_size - _TAIL_BYTES, 0))
+
+    def _read(self, offset: int) -> str:
+        return os.pread(self._log, _TAIL_BYTES, offset).decode(errors="replace")
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
