@@ -46,6 +46,11 @@ def build_record(step: int, tokens: int, totals: Mapping[str, Totals], condition
     return {"version": VERSION, "step": step, "tokens": tokens, **figures(overall), "sets": sets}
 
 
+def summary(record: Record) -> str:
+    each = ", ".join(f"{name} {result['loss']:.4f}" for name, result in record["sets"].items())
+    return f"loss {record['loss']:.4f} ({each})"
+
+
 def differences(earlier: Record, later: Record) -> list[str]:
     """Why the losses of two records cannot be compared. Empty if they can."""
     old, new = earlier["sets"], later["sets"]

@@ -1,0 +1,61 @@
+"""A validation set as batches in which each target occurs once. Imports no JAX."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from longstride.data.batch import Batch
+from longstride.data.packing import Packing, Windows, pack
+from longstride.data.reader import RowReader
+from longstride.data.source import Source
+from longstride.trainer.evaluation.padding import padded_after
+from longstride.trainer.events import Record
+
+
+@dataclass(frozen=True)
+class Split:
+    """Windows are cut as in training and read in order, but the short one at the end is kept, and padded."""
+
+    source: Source
+    seq_len: int
+    packing: Packing
+    max_tokens: int | None
+
+    @property
+    def windows(self) -> int:
+        return -(-(self.source.tokens - 1) // self.seq_len)
+
+    @property
+    def rows(self) -> int:
+        """The windows that are evaluated."""
+        return self.windows if self.max_tokens is None else min(self.windows, -(-self.max_tokens // self.seq_len))
+
+    def read(self, reader: RowReader, rows: Sequence[int]) -> Batch:
+        """Rows past the last are all padding."""
+        firsts = [row * self.windows // self.rows * self.seq_len for row in rows]
+        targets = np.array([min(max(self.source.tokens - 1 - first, 0), self.seq_len) for first in firsts])
+        tokens = np.zeros((len(rows), self.seq_len + 1), np.int32)
+        starts = np.zeros(tokens.shape, bool)
+        for length in np.unique(targets[targets > 0]) + 1:
+            alike = np.flatnonzero(targets + 1 == length)
+            places = [(self.source.name, firsts[row]) for row in alike]
+            read = reader.read(places, int(length), boundaries=self.packing.needs_boundaries)
+            tokens[alike, :length] = read.tokens
+            starts[alike, :length] = False if read.starts is None else read.starts
+        return padded_after(pack(Windows(tokens, starts), self.packing), targets)
+
+    def conditions(self) -> Record:
+        """All that decides the result, but for the model and the tokenizer. It holds no path, so a set may move."""
+        content = hashlib.sha256(" ".join(f"{s.tokens}:{s.sample}" for s in self.source.shards).encode())
+        packing = self.packing
+        return {
+            "split": {"content": content.hexdigest()[:16], "tokens": self.source.tokens, "windows": self.rows},
+            "packing": {
+                "seq_len": self.seq_len,
+                "boundaries": self.source.boundary_rule if packing.needs_boundaries else None,
+                "reset_positions": packing.reset_positions,
+            },
+            "mask": {"attention": packing.mask_attention, "loss": packing.mask_loss},
+        }
