@@ -1,0 +1,127 @@
+"""The settings of `data prepare`. With the defaults only empty documents and exact copies are dropped."""
+
+import codecs
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from longstride.data.schema import Bytes, Count, Location, Positive, Section, StorageOptions
+
+Format = Literal["jsonl", "parquet", "text", "html"]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding. Write it like utf-8, cp1252 or gb18030") from None
+
+
+def _sbatch_options(options: dict[str, str]) -> dict[str, str]:
+    for name, value in options.items():
+        if not re.fullmatch(r"[a-z][a-z-]*", name) or not value.isprintable():
+            raise ValueError(f"{name!r} must be a long option of sbatch without its dashes, with a value of one line")
+    return options
+
+
+class InputConfig(Section):
+    format: Format | Literal["auto"] = "auto"
+    include: list[str] = []
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    skip_bad: bool = False
+    max_document_size: Annotated[Bytes, Field(ge=1, le=10**9)] = 32_000_000
+    storage_options: StorageOptions = {}
+
+
+class FieldsConfig(Section):
+    """Where a record keeps each fact. One left unset is looked for under its usual names."""
+
+    text: str = "text"
+    id: str | None = None
+    url: str | None = None
+    source: str | None = None
+    collected: str | None = None
+    language: str | None = None
+    license: str | None = None
+    input_version: str | None = None
+
+
+class DefaultsConfig(Section):
+    """What is recorded for a document that does not say."""
+
+    source: str | None = None
+    collected: str | None = None
+    language: str | None = None
+    license: str | None = None
+
+
+class TokenizerConfig(Section):
+    name: str
+    eos: str | None = None
+    bos: str | None = None
+    add_bos: bool = False
+
+
+class CleanConfig(Section):
+    html: bool = False
+    boilerplate: bool = False
+    fix_encoding: bool = False
+
+
+class FiltersConfig(Section):
+    min_chars: Count = 0
+    max_chars: Positive | None = None
+    broken_encoding: bool = False
+    repetition: bool = False
+    licenses: list[str] | None = None
+    takedown: Location | None = None
+
+
+class DedupConfig(Section):
+    exact: bool = True
+    near: Literal["off", "cluster", "remove"] = "cluster"
+    similarity: Annotated[float, Field(ge=0.5, le=1)] = 0.7
+    ngram: Annotated[int, Field(ge=1, le=64)] = 5
+
+
+class ValidationConfig(Section):
+    fraction: Annotated[float, Field(ge=0, lt=1)] = 0
+    by: Literal["cluster", "source", "time"] = "cluster"
+    seed: Count = 0
+
+
+class ContaminationConfig(Section):
+    benchmarks: list[Location] = []
+    fields: list[str] = []
+    ngram: Annotated[int, Field(ge=2, le=64)] = 13
+    action: Literal["report", "drop"] = "report"
+
+
+class ShardsConfig(Section):
+    size: Annotated[Bytes, Field(ge=1)] = 8_000_000
+    max_count: Annotated[Positive, Field(le=99_999)] = 512
+
+
+class ExecutorConfig(Section):
+    """Where the work runs. Nothing here changes a byte of the corpus."""
+
+    kind: Literal["local", "slurm", "ray"] = "local"
+    workers: Positive | None = None
+    memory: Bytes = 4 * 2**30
+    sbatch: Annotated[dict[str, str], AfterValidator(_sbatch_options)] = {}
+
+
+class PrepareConfig(Section):
+    tokenizer: TokenizerConfig
+    input: InputConfig = InputConfig()
+    fields: FieldsConfig = FieldsConfig()
+    defaults: DefaultsConfig = DefaultsConfig()
+    clean: CleanConfig = CleanConfig()
+    filters: FiltersConfig = FiltersConfig()
+    dedup: DedupConfig = DedupConfig()
+    validation: ValidationConfig = ValidationConfig()
+    contamination: ContaminationConfig = ContaminationConfig()
+    shards: ShardsConfig = ShardsConfig()
+    executor: ExecutorConfig = ExecutorConfig()

@@ -1,0 +1,113 @@
+"""Finds documents that share an n-gram with a benchmark.
+
+datatrove's indexer takes its items from lighteval rather than from files, and loses those shorter than n words.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.data import durable
+from longstride.data.errors import InputError
+from longstride.data.prepare.config import ContaminationConfig, InputConfig
+from longstride.data.prepare.fields import lookup
+from longstride.data.prepare.inputs import InputFile, format_of, list_inputs
+from longstride.data.prepare.readers import Bad, read_records
+from longstride.data.prepare.words import Hashes, hash_ngrams, hash_words, lengthen, split_words
+
+log = logging.getLogger(__name__)
+
+SHORTEST_ITEM = 8
+"""Fewer words than this turn up in other texts by chance."""
+
+
+@dataclass(frozen=True)
+class BenchmarkIndex:
+    names: NDArray[np.str_]
+    lengths: NDArray[np.int64]
+    """The numbers of words that its n-grams have."""
+    hashes: Hashes
+    owners: NDArray[np.int32]
+    """For each of the sorted hashes, the place in `names` of its benchmark."""
+
+    def find(self, text: str) -> tuple[str, str] | None:
+        """The name of a benchmark with which the text shares words, and those words."""
+        words = split_words(text)
+        ngrams = singles = hash_words(words)
+        for length in range(2, min(self.lengths[-1], len(words)) + 1):
+            ngrams = lengthen(ngrams, singles)
+            if length in self.lengths:
+                places = np.searchsorted(self.hashes, ngrams) % len(self.hashes)
+                for start in np.flatnonzero(self.hashes[places] == ngrams)[:1]:
+                    return str(self.names[self.owners[places[start]]]), " ".join(words[start : start + length])
+        return None
+
+    def save(self, path: Path) -> None:
+        np.savez(path, **vars(self))
+        durable.sync(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as arrays:
+            return cls(**arrays)
+
+
+def index_benchmarks(config: ContaminationConfig, reading: InputConfig) -> BenchmarkIndex:
+    reading = InputConfig(storage_options=reading.storage_options)
+    # Listed as text so that a file of any name is taken: the lines of a CSV file are items too.
+    files = list_inputs(config.benchmarks, reading.model_copy(update={"format": "text"})).files
+    lengths: set[int] = set()
+    found = []
+    for file in files:
+        ngrams = _benchmark_ngrams(file._replace(format=format_of(file.name) or "text"), config, reading)
+        lengths.update(ngrams)
+        found.append(np.concatenate([hashes for group in ngrams.values() for hashes in group]))
+    hashes, first = np.unique(np.concatenate(found), return_index=True)
+    owners = np.repeat(np.arange(len(files), dtype=np.int32), [len(part) for part in found])[first]
+    return BenchmarkIndex(np.array([file.name for file in files]), np.array(sorted(lengths)), hashes, owners)
+
+
+def _benchmark_ngrams(file: InputFile, config: ContaminationConfig, reading: InputConfig) -> dict[int, list[Hashes]]:
+    shortest = min(SHORTEST_ITEM, config.ngram)
+    ngrams = defaultdict(list)
+    too_short = 0
+    for strings in _items(file, config, reading):
+        # Each field alone and all of them in a row, as a page that quotes question and answer has them.
+        texts = [hash_words(split_words(text)) for text in dict.fromkeys([*strings, " ".join(strings)])]
+        usable = [words for words in texts if len(words) >= shortest]
+        too_short += not usable
+        for words in usable:
+            ngrams[min(len(words), config.ngram)].append(hash_ngrams(words, config.ngram))
+    if not ngrams:
+        where = f" in the fields {config.fields}" if config.fields else ""
+        raise InputError(f"{file.name}: this benchmark has no item of {shortest} words or more{where}.")
+    if too_short:
+        log.warning("%s: %d items have fewer than %d words, and are not looked for.", file.name, too_short, shortest)
+    return ngrams
+
+
+def _items(file: InputFile, config: ContaminationConfig, reading: InputConfig) -> Iterator[list[str]]:
+    for line, record in read_records(file, reading):
+        if isinstance(record, Bad):
+            raise InputError(f"benchmark {file.name}, line {line}: {record.detail}.")
+        if file.format in ("text", "html"):
+            yield from ([text] for text in record["text"].split("\n") if text.strip())
+        else:
+            yield _strings([lookup(record, name) for name in config.fields] or record)
+
+
+def _strings(record: Any) -> list[str]:
+    strings, pending = [], [record]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            strings.append(value)
+        elif isinstance(value, dict | list):
+            pending += reversed(value.values() if isinstance(value, dict) else value)
+    return strings

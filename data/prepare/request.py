@@ -1,0 +1,83 @@
+"""Everything that a run is asked to do, loaded and checked before a byte is written."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from longstride.data.errors import missing_extra
+from longstride.data.prepare.config import PrepareConfig
+from longstride.data.prepare.contamination import BenchmarkIndex, index_benchmarks
+from longstride.data.prepare.encoding import choose_tokenizer
+from longstride.data.prepare.inputs import Listing, list_inputs
+from longstride.data.prepare.job import digest
+from longstride.data.prepare.screening import read_takedown_list
+from longstride.data.prepare.workspace import Plan
+from longstride.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    config: PrepareConfig
+    listing: Listing
+    tokenizer: Tokenizer
+    takedown: list[str]
+    benchmarks: BenchmarkIndex | None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What is done to the documents. A file that the config names stands here by a hash of what it holds."""
+        settings = self.config.model_dump(mode="json", exclude={"executor": True, "input": {"storage_options"}})
+        tokenizer = self.tokenizer
+        content = _short_hash(tokenizer.file_content) if tokenizer.file_content else tokenizer.name
+        settings["tokenizer"] = {"content": content, "eos_id": tokenizer.eos_id, "bos_id": tokenizer.bos_id}
+        if self.config.filters.takedown:
+            settings["filters"]["takedown"] = _short_hash("\n".join(self.takedown).encode())
+        if self.benchmarks:
+            content = _short_hash(self.benchmarks.hashes.tobytes())
+            settings["contamination"]["benchmarks"] = [*self.benchmarks.names.tolist(), content]
+        settings["versions"] = {name: _version(name) for name in _libraries(self.config)}
+        return settings
+
+    @property
+    def processing_version(self) -> str:
+        return f"{_version('longstride')}+{digest(self.settings)[:12]}"
+
+    @property
+    def plan(self) -> Plan:
+        files = self.listing.files
+        state = digest([(file.name, file.size, file.stamp) for file in files])[:12]
+        flat = {f"{section}.{key}": value for section, keys in self.settings.items() for key, value in keys.items()}
+        return flat | {"inputs": f"{len(files):,} files (names, sizes and times: {state})"}
+
+
+def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path]) -> Request:
+    listing = list_inputs(inputs, config.input, own)
+    takedown = read_takedown_list(config.filters.takedown, config.input) if config.filters.takedown else []
+    benchmarks = index_benchmarks(config.contamination, config.input) if config.contamination.benchmarks else None
+    return Request(config, listing, choose_tokenizer(config.tokenizer), takedown, benchmarks)
+
+
+def _libraries(config: PrepareConfig) -> list[str]:
+    """Those whose next version may clean or judge a text differently."""
+    used = {
+        "longstride": True,
+        "datatrove": config.filters.repetition or config.dedup.near != "off",
+        "trafilatura": config.clean.boilerplate,
+        "ftfy": config.clean.fix_encoding or config.filters.broken_encoding,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def _version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError as error:
+        raise missing_extra(library, "prepare") from error
+
+
+def _short_hash(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"

@@ -1,0 +1,95 @@
+"""The last stage: a part's documents become a shard of each split with its provenance, and a list of the dropped."""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from longstride.data import durable
+from longstride.data.formats.megatron import ShardWriter, dtype_for
+from longstride.data.manifest import describe_shard
+from longstride.data.prepare.deciding import OUTCOMES, SCREENED_OUT, has_decisions
+from longstride.data.prepare.encoding import Encoder
+from longstride.data.prepare.job import DROPPED_FOLDER, SPLITS, Job
+from longstride.data.prepare.tables import DROPPED, PROVENANCE, PROVENANCE_SUFFIX, TableWriter, read_groups
+from longstride.data.prepare.tally import Tally
+from longstride.data.tokenizer import TokenizerRecord
+
+
+def write_part(job: Job, part: int) -> None:
+    decisions = np.load(job.decisions(part)) if has_decisions(job) else None
+    tally, done = Tally(), 0
+    with ExitStack() as files:
+        outputs = _Outputs(job, f"{part:05d}", files)
+        for group in read_groups(job.screened_table(part)):
+            decided = None if decisions is None else decisions[done : done + len(group)]
+            outcomes, documents = _with_decisions(group, decided, job.processing_version)
+            tokens = np.zeros(len(group), np.int64)
+            for split in SPLITS:
+                if (here := outcomes == split).any():
+                    tokens[here] = outputs.keep(split, documents.filter(here))
+            if (dropped := ~np.isin(outcomes, SPLITS)).any():
+                outputs.drop(documents.filter(dropped))
+            tally.add(documents, tokens)
+            done += len(group)
+    shards = {
+        split: asdict(describe_shard(shard.prefix, job.tokenizer.eos_id)) for split, shard in outputs.shards.items()
+    }
+    job.part_summary(part).parent.mkdir(exist_ok=True)
+    durable.write_json(job.part_summary(part), {"shards": shards, "tally": tally.to_json()})
+
+
+def _with_decisions(group: Any, decided: NDArray[Any] | None, version: str) -> tuple[NDArray[np.str_], Any]:
+    """Each document's outcome, a split or a reason for dropping it, and the table with that as its `reason`."""
+    outcomes = np.array([reason or "train" for reason in group["reason"].to_pylist()])
+    clusters = pa.nulls(len(group), pa.string())
+    if decided is not None:
+        clusters = pa.array([f"{name:016x}" for name in decided["cluster"].tolist()], mask=outcomes != "train")
+        outcomes = np.where(decided["outcome"] == SCREENED_OUT, outcomes, np.array(OUTCOMES)[decided["outcome"]])
+    group = group.drop_columns("reason").append_column("reason", pa.array(outcomes.tolist()))
+    return outcomes, group.append_column("cluster", clusters).append_column(
+        "processing_version", pa.repeat(version, len(group))
+    )
+
+
+class _Outputs:
+    """A part's files. Each is made when its first document comes, so none is empty."""
+
+    def __init__(self, job: Job, name: str, files: ExitStack) -> None:
+        self._job, self._name, self._files = job, name, files
+        self._tables: dict[Path, TableWriter] = {}
+        self.shards: dict[str, ShardWriter] = {}
+
+    def keep(self, split: str, documents: Any) -> NDArray[np.int64]:
+        """Returns their lengths in tokens."""
+        prefix = self._job.out / split / self._name
+        if split not in self.shards:
+            dtype = dtype_for(self._job.tokenizer.vocab_size or 0)
+            self.shards[split] = self._files.enter_context(ShardWriter(prefix, dtype))
+        ids, lengths = _encoder(self._job.tokenizer).encode(documents["text"].to_pylist())
+        offsets = self.shards[split].tokens + np.cumsum(lengths) - lengths
+        self.shards[split].add_many(ids, lengths)
+        documents = documents.append_column("offset", pa.array(offsets)).append_column("tokens", pa.array(lengths))
+        self._table(prefix.with_suffix(PROVENANCE_SUFFIX), PROVENANCE).add_table(documents)
+        return lengths
+
+    def drop(self, documents: Any) -> None:
+        self._table(self._job.out / DROPPED_FOLDER / f"{self._name}.parquet", DROPPED).add_table(documents)
+
+    def _table(self, path: Path, schema: Any) -> TableWriter:
+        if path not in self._tables:
+            self._tables[path] = self._files.enter_context(TableWriter(path, schema))
+        return self._tables[path]
+
+
+@functools.lru_cache(maxsize=1)
+def _encoder(record: TokenizerRecord) -> Encoder:
+    """A worker loads the tokenizer once for all its parts."""
+    tokenizer = record.load()
+    tokenizer.bos_id = record.bos_id
+    return Encoder(tokenizer)

@@ -1,0 +1,98 @@
+"""`longstride data prepare`: from text files to a corpus."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from longstride.data.errors import InputError, import_extra
+from longstride.tools.console import Commands, JsonOption, print_json, printable
+
+if TYPE_CHECKING:
+    from longstride.data.prepare.config import PrepareConfig
+
+_OVERRIDE = re.compile(r"[\w.-]+=.*", re.S)
+_GROUPS_SHOWN = 10
+
+
+def register(commands: Commands) -> None:
+    commands.data.command("prepare")(prepare)
+
+
+def prepare(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT... [KEY=VALUE]...",
+            help="JSON Lines, Parquet, text or HTML: files, folders, globs or URLs. Then any settings.",
+        ),
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Gets train/, validation/ and the report.")],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="T", help="`bytes`, a tokenizer.json, or a Hugging Face name.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML.")] = None,
+    text_field: Annotated[str | None, typer.Option(metavar="NAME", help="The field with the text (text).")] = None,
+    bos: Annotated[bool, typer.Option("--bos", help="Start each document with BOS.")] = False,
+    validation: Annotated[str | None, typer.Option(metavar="FRACTION", help="Share of documents to hold out.")] = None,
+    split_by: Annotated[str | None, typer.Option(metavar="cluster|source|time", help="What is held out whole.")] = None,
+    benchmark: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Report documents that overlap it. May be repeated.")
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Count and list bad records, and go on.")] = False,
+    workers: Annotated[str | None, typer.Option(metavar="N", help="Tasks at a time (one for each core).")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the corpus that DIR holds.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn text into shards, with provenance, deduplication and a split that does not leak.
+
+    Run the same command again to resume. Settings are in the sections tokenizer, input, fields, defaults, clean,
+    filters, dedup, validation, contamination, shards and executor; docs/prepare.md lists their keys.
+    """
+    overrides = [argument for argument in arguments if _OVERRIDE.fullmatch(argument) and not os.path.lexists(argument)]
+    inputs = [argument for argument in arguments if argument not in overrides]
+    if not inputs:
+        raise InputError("Name at least one file or folder to read.")
+    flags = {
+        "tokenizer.name": tokenizer,
+        "tokenizer.add_bos": bos,
+        "fields.text": text_field,
+        "validation.fraction": validation,
+        "validation.by": split_by,
+        "contamination.benchmarks": benchmark,
+        "input.skip_bad": skip_bad,
+        "executor.workers": workers,
+    }
+    settings = _load_settings(
+        config, {key: value for key, value in flags.items() if value not in (None, False)}, overrides
+    )
+    for library in ("datatrove", "pyarrow", "orjson", "regex", "xxhash"):
+        import_extra(library, "prepare")
+    from longstride.data.prepare import pipeline
+    from longstride.data.prepare.report import summary_lines
+
+    report = pipeline.prepare(inputs, out, settings, overwrite=overwrite)
+    if as_json:
+        print_json(report)
+        return
+    print(printable("\n".join(summary_lines(report, _GROUPS_SHOWN))))
+    print(printable(f"The corpus is in {out}. Samples of kept and dropped documents: {Path(out) / 'report.txt'}"))
+
+
+def _load_settings(file: Path | None, flags: dict[str, Any], overrides: list[str]) -> "PrepareConfig":
+    """Flags win over the file, and overrides over both."""
+    from longstride.data.prepare.config import PrepareConfig
+    from longstride.trainer.config_loader import apply_overrides, validate
+    from longstride.trainer.yaml_text import read_yaml
+
+    values = (read_yaml(file) if file else None) or {}
+    if not isinstance(values, dict):
+        raise InputError(f"{file} holds no keys. Settings are in sections such as `filters:` and `dedup:`.")
+    quoted = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items()]
+    values = apply_overrides(values, [*quoted, *overrides])
+    if not values.get("tokenizer"):
+        raise InputError("Name a tokenizer with --tokenizer: `bytes`, a tokenizer.json, or a Hugging Face name.")
+    return validate(PrepareConfig, values, str(file or "settings"))
