@@ -39,6 +39,8 @@ class SourceConfig(Section):
     tokenizer: str | None = None
     """`bytes`, a tokenizer.json or a name on the Hugging Face hub, where the files do not hold their tokenizer."""
     max_epochs: Epochs | None = None
+    stock: Positive | None = None
+    """Its tokens, as stated. Only `longstride plan` reads this, so that it needs no corpus."""
     storage_options: StorageOptions = {}
 
     @model_validator(mode="after")

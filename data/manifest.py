@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -113,6 +114,11 @@ def parse_manifest(content: bytes, folder: str) -> Manifest | None:
     if manifest.tokenizer and manifest.tokenizer.location != BYTES:
         return replace(manifest, tokenizer=replace(manifest.tokenizer, location=f"{folder}/{TOKENIZER_FILE}"))
     return manifest
+
+
+def shard_records(manifests: dict[str, Manifest]) -> dict[str, ShardRecord]:
+    """From manifests by folder to their records by relative path."""
+    return {posixpath.join(folder, s.name): s for folder, manifest in manifests.items() for s in manifest.shards}
 
 
 def write_corpus(

@@ -38,7 +38,7 @@ class Windows(NamedTuple):
 
     tokens: NDArray[Any]
     starts: NDArray[np.bool_] | None
-    """Whether a token is the first of its document. None if boundaries were not asked for."""
+    """Whether a boundary lies between a token and the one before it in the row. None if they were not asked for."""
 
 
 def pack(windows: Windows, packing: Packing) -> Batch:

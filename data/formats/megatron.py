@@ -1,8 +1,14 @@
-"""Writes Megatron's `.bin` and `.idx`, which is also our own format."""
+"""Megatron's `.bin` and `.idx`, as GPT-NeoX and Pythia use them too. It is also our own format.
 
+After its header, the index holds each sequence's length in tokens (i32), each sequence's start in bytes (i64), and
+each document boundary as a sequence number (i64). One byte a sequence may follow.
+"""
+
+import functools
 import shutil
 import struct
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -11,12 +17,96 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from longstride.data import durable
 from longstride.data.errors import InputError
+from longstride.data.files import Store
+from longstride.data.formats.columns import Column
+from longstride.data.formats.shard import INDEX_CHUNK, Index, Layout, check_size, damaged, never_falls, read_array
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
 """Magic, version, type code, sequences, documents + 1."""
 TYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-_CHUNK = 1 << 20
+_FLOAT_CODES = (6, 7)
+
+
+def probe(store: Store, name: str, size: int, index: str, index_size: int) -> Layout:
+    dtype, sequences, boundaries = _read_header(store, index, index_size)
+    width, starts_at = np.dtype(dtype).itemsize, HEADER.size + 4 * sequences
+    expected = starts_at + 8 * sequences + 8 * boundaries
+    if index_size != expected + sequences:
+        check_size(store, index, index_size, expected, "its header")
+
+    def entry(offset: int, size: int) -> int:
+        return int.from_bytes(store.read(index, offset, size), "little", signed=True)
+
+    end = entry(starts_at + 8 * (sequences - 1), 8) + entry(starts_at - 4, 4) * width if sequences else 0
+    check_size(store, name, size, end, store.location(index))
+    if size % width or (sequences and entry(starts_at, 8) != 0):
+        damaged(store, index, "its sequences do not start at the first token")
+    if boundaries < 2 and sequences:  # Some writers record no documents at all.
+        return Layout("megatron", dtype, size // width, sequences=sequences)
+    if boundaries and (entry(expected - 8 * boundaries, 8), entry(expected - 8, 8)) != (0, sequences):
+        damaged(store, index, f"its documents do not cover its {sequences:,} sequences")
+    return Layout("megatron", dtype, size // width, documents=max(boundaries - 1, 0), sequences=sequences)
+
+
+def _read_header(store: Store, index: str, index_size: int) -> tuple[str, int, int]:
+    header, where = bytes(store.read(index, 0, min(index_size, HEADER.size))), store.location(index)
+    if header.startswith(b"TNTIDX"):
+        raise InputError(
+            f"{where} is the older TNTIDX index, which is not supported. Write it with --dataset-impl mmap."
+        )
+    if len(header) < HEADER.size or not header.startswith(MAGIC):
+        damaged(store, index, "it does not start with the header of a Megatron index (MMIDIDX)")
+    _, version, code, sequences, boundaries = HEADER.unpack(header)
+    if version != 1:
+        raise InputError(f"{where} is a Megatron index of version {version}, and only version 1 is known.")
+    if code not in TYPE_CODES:
+        kind = "floats" if code in _FLOAT_CODES else "an unknown type"
+        raise InputError(f"{where} says that its shard holds {kind} (code {code}), not token ids.")
+    return TYPE_CODES[code], sequences, boundaries
+
+
+class MegatronIndex(Index):
+    @functools.cached_property
+    def _starts(self) -> Column:
+        sequences = self.shard.sequences or 0
+        return Column(self.store, self.name, HEADER.size + 4 * sequences, sequences, self.shard.size)
+
+    @functools.cached_property
+    def _boundaries(self) -> Column:
+        sequences, documents = self._starts.length, self.shard.documents or 0
+        return Column(self.store, self.name, HEADER.size + 12 * sequences, documents + 1, sequences + 1)
+
+    def starts_between(self, first: int, stop: int) -> list[int]:
+        sequence, offsets = self.columns.between(self._starts, first * self.width, stop * self.width)
+        if not offsets:
+            return []
+        _, openers = self.columns.between(self._boundaries, sequence, sequence + len(offsets))
+        return [offsets[opener - sequence] // self.width for opener in openers]
+
+    def ends(self) -> Iterator[NDArray[np.int64]]:
+        self._check_sequences()
+        sequences, previous = self._starts.length, 0
+        for first in range(1, self._boundaries.length, INDEX_CHUNK):
+            numbers = self._slice(self._boundaries, first, first + INDEX_CHUNK)
+            if not never_falls(numbers, previous, sequences):
+                damaged(self.store, self.name, "its document boundaries are out of order")
+            starts = np.append(self._slice(self._starts, previous, int(numbers[-1]) + 1), self.shard.size)
+            yield starts[numbers - previous] // self.width
+            previous = int(numbers[-1])
+
+    def _check_sequences(self) -> None:
+        offset = 0
+        for first in range(0, self._starts.length, INDEX_CHUNK):
+            starts = self._slice(self._starts, first, first + INDEX_CHUNK)
+            sizes = read_array(self.store, self.name, HEADER.size + 4 * first, "<i4", len(starts)) * self.width
+            ends = offset + np.cumsum(sizes)
+            if len(wrong := np.flatnonzero((starts != ends - sizes) | (sizes < 0))):
+                damaged(self.store, self.name, f"sequence {first + wrong[0]:,} does not follow on from the one before")
+            offset = int(ends[-1])
+
+    def _slice(self, column: Column, first: int, stop: int) -> NDArray[np.int64]:
+        return read_array(self.store, self.name, column.offset + 8 * first, "<i8", min(stop, column.length) - first)
 
 
 def dtype_for(vocab_size: int) -> str:
@@ -75,7 +165,7 @@ class ShardWriter:
         if ids.size and ids.dtype.kind not in "iu":
             raise InputError(f"{self.prefix}: token ids must be integers, not {ids.dtype}.")
         for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
-            if not 0 <= extreme <= np.iinfo(self.dtype).max:
+            if not 0 <= extreme <= np.iinfo(self.dtype.name).max:
                 raise InputError(f"{self.prefix}: token {extreme:,} does not fit a shard of {self.dtype.name} ids.")
 
     def _write_index(self, index: IO[bytes]) -> None:
@@ -85,13 +175,13 @@ class ShardWriter:
         shutil.copyfileobj(self._lengths, index)
         self._lengths.seek(0)
         offset = 0
-        while chunk := self._lengths.read(4 * _CHUNK):
+        while chunk := self._lengths.read(4 * INDEX_CHUNK):
             sizes = np.frombuffer(chunk, "<i4").astype("<i8") * self.dtype.itemsize
             ends = offset + np.cumsum(sizes)
             index.write((ends - sizes).data)
             offset = int(ends[-1])
-        for first in range(0, self.documents + 1, _CHUNK):
-            index.write(np.arange(first, min(first + _CHUNK, self.documents + 1), dtype="<i8").data)
+        for first in range(0, self.documents + 1, INDEX_CHUNK):
+            index.write(np.arange(first, min(first + INDEX_CHUNK, self.documents + 1), dtype="<i8").data)
 
     def _partial(self, suffix: str) -> Path:
         return self.prefix.with_name(f".{self.prefix.name}{suffix}{durable.PARTIAL_SUFFIX}")

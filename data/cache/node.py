@@ -1,0 +1,171 @@
+"""The node cache: reads a process's batches ahead along the plan, onto the host's own disk.
+
+Under a global shuffle every host touches every shard, so whole files are never cached, only the rows that are needed.
+"""
+
+import hashlib
+import logging
+import threading
+import time
+from collections import deque
+
+import numpy as np
+
+from longstride.data.cache.disk import DiskCache, footprint
+from longstride.data.config import CacheConfig
+from longstride.data.errors import FaultError, InputError
+from longstride.data.packing import Windows
+from longstride.data.steps import Request, StepReader
+
+log = logging.getLogger(__name__)
+
+_AHEAD_SHARE = 0.5
+"""Of the quota. The rest keeps consumed steps, which a restart from the last checkpoint reads again."""
+_PAUSE = 0.05
+_RECOUNT_SECONDS = 2.0
+_REPAIR_SECONDS = 60.0
+
+
+class NodeCache:
+    def __init__(self, steps: StepReader, config: CacheConfig, position: int, last_step: int) -> None:
+        self._steps, self._config, self._last_step = steps, config, last_step
+        self._stream = _stream_of(steps)
+        self._consumed = self._requested = self.ready_step = position
+        self._closed = threading.Event()
+        self._warned: set[str] = set()
+        self._disk = self._open()
+        threading.Thread(target=self._read_ahead, name="longstride-cache", daemon=True).start()
+
+    def read(self, step: int, request: Request) -> Windows:
+        self._requested = max(self._requested, step)
+        content = self._get(step, request)
+        return self._steps.fetch(request) if content is None else self._decode(content, request)
+
+    def consumed(self, step: int) -> None:
+        self._consumed = step
+        if disk := self._disk:
+            try:
+                disk.consumed(step)
+            except (OSError, ValueError) as error:  # ValueError: another thread has just given the disk up.
+                self._give_up(disk, error)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._disk:
+            self._disk.close()
+
+    def _read_ahead(self) -> None:
+        """Keep this stream's share of the quota filled with the steps that come next."""
+        ahead: deque[tuple[int, int]] = deque()
+        held, share, counted = 0, 0.0, -_RECOUNT_SECONDS
+        while not self._closed.is_set() and (step := max(self.ready_step, self._requested) + 1) <= self._last_step:
+            if self._disk is None:
+                if not self._closed.wait(_REPAIR_SECONDS):
+                    self._disk = self._open()
+                continue
+            if time.monotonic() > counted + _RECOUNT_SECONDS:
+                share, counted = self._share(self._disk), time.monotonic()
+            while ahead and ahead[0][0] <= self._consumed:
+                held -= ahead.popleft()[1]
+            request = self._steps.request(step)
+            size = footprint(self._size(request))
+            wanted = step <= self._consumed + self._config.ahead and (held + size <= share or not ahead)
+            if wanted and self._fill(step, request):
+                ahead.append((step, size))
+                held, self.ready_step = held + size, step
+            else:
+                self._closed.wait(_PAUSE)
+
+    def _fill(self, step: int, request: Request) -> bool:
+        try:
+            return self._get(step, request) is not None
+        except InputError as error:  # The training thread meets it too, at its own step.
+            self._warn_once("bad step", f"Step {step} will stop the run: {error}")
+            return True
+        except FaultError as error:
+            if not self._closed.is_set():
+                log.warning("Reading ahead failed, %d steps before it is needed: %s", step - self._consumed, error)
+            self._closed.wait(_RECOUNT_SECONDS)
+            return False
+
+    def _get(self, step: int, request: Request) -> bytes | None:
+        if (disk := self._disk) is None:
+            return None
+        try:
+            found = disk.get(step, self._key(request), self._size(request), lambda: _encode(self._steps.fetch(request)))
+        except OSError as error:
+            self._give_up(disk, error)
+            return None
+        if found is None:
+            if step <= self._requested:
+                self._warn_once(
+                    "full", f"data.cache.size leaves no room for step {step}. Such steps are read directly."
+                )
+            return None
+        content, was_damaged = found
+        if was_damaged:
+            self._warn_once(
+                "damage", f"The cached copy of step {step} in {disk.folder} was damaged, and was read anew."
+            )
+        return content
+
+    def _open(self) -> DiskCache | None:
+        try:
+            return DiskCache(str(self._config.dir), self._config.size, self._stream, self._consumed)
+        except OSError as error:
+            self._give_up(None, error)
+            return None
+
+    def _share(self, disk: DiskCache) -> float:
+        try:
+            return self._config.size * _AHEAD_SHARE / disk.streams()
+        except OSError as error:
+            self._give_up(disk, error)
+            return 0
+
+    def _give_up(self, disk: DiskCache | None, error: Exception) -> None:
+        self._disk = None
+        if disk:
+            disk.close()
+        self._warn_once(
+            "disk",
+            f"The cache in {self._config.dir} cannot be used ({error}). "
+            f"Reading directly, and trying the cache again every {_REPAIR_SECONDS:.0f} s.",
+        )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned and not self._closed.is_set():
+            self._warned.add(kind)
+            log.warning("%s", message)
+
+    def _key(self, request: Request) -> str:
+        sources = self._steps.catalog.sources
+        places = [(sources[name].stamp, start) for name, start in request.places]
+        return _digest((places, request[1:], self._steps.reader.dtype.name, self._steps.vocab_size))
+
+    def _size(self, request: Request) -> int:
+        count = len(request.places) * request.length
+        return count * self._steps.reader.dtype.itemsize + (-(-count // 8) if request.packing.needs_boundaries else 0)
+
+    def _decode(self, content: bytes, request: Request) -> Windows:
+        shape = len(request.places), request.length
+        tokens = np.frombuffer(content, self._steps.reader.dtype, shape[0] * shape[1]).reshape(shape)
+        if not request.packing.needs_boundaries:
+            return Windows(tokens, None)
+        bits = np.unpackbits(np.frombuffer(content, np.uint8, offset=tokens.nbytes), count=tokens.size)
+        return Windows(tokens, bits.view(np.bool_).reshape(shape))
+
+
+def _encode(windows: Windows) -> bytes:
+    return windows.tokens.tobytes() + (b"" if windows.starts is None else np.packbits(windows.starts).tobytes())
+
+
+def _stream_of(steps: StepReader) -> str:
+    """The same for two processes that read the same rows of the same run, and after a restart."""
+    first = steps.recipe.phases[0].settings
+    stocks = [steps.recipe.stocks[name].shards[:1] for name in sorted(first.weights)]
+    return _digest((first, stocks, steps.rows(steps.recipe.phases[-1].settings.batch_size)))[:12]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,0 +1,113 @@
+"""All the sources of a run, opened by one process, checked against each other and the model, and sent to the rest."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from longstride.data.config import DataConfig
+from longstride.data.errors import InputError
+from longstride.data.files import Files
+from longstride.data.opening import open_source
+from longstride.data.packing import Packing
+from longstride.data.reader import SourceReader
+from longstride.data.source import Source
+from longstride.data.tokenizer import Tokenizer, TokenizerRecord
+
+__all__ = ["Catalog", "Source", "check_boundaries", "check_tokenizers", "open_catalog", "open_source"]
+
+log = logging.getLogger(__name__)
+
+SEPARATOR_SEARCH = 2**22
+"""Tokens that are searched for a first separator."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    sources: dict[str, Source]
+
+    @property
+    def tokenizer(self) -> TokenizerRecord | None:
+        """The fullest account that any source gives of the tokenizer, which they all share."""
+        records = [source.tokenizer for source in self.sources.values() if source.tokenizer]
+        return max(records, key=lambda record: record.location is not None, default=None)
+
+    def load_tokenizer(self) -> Tokenizer | None:
+        return next(filter(None, (source.load_tokenizer() for source in self.sources.values())), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"sources": {name: source.to_json() for name, source in self.sources.items()}}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return cls({name: Source.from_json(source) for name, source in values["sources"].items()})
+
+
+def open_catalog(config: DataConfig, vocab_size: int | None) -> Catalog:
+    if not config.sources:
+        raise InputError("data.sources is empty. Name one, like: data: {sources: {web: {path: corpus/web}}}")
+    sources = {name: open_source(name, source, vocab_size) for name, source in config.sources.items()}
+    check_tokenizers(list(sources.values()), vocab_size)
+    if Packing.of(config).needs_boundaries:
+        for source in sources.values():
+            check_boundaries(source)
+    return Catalog(sources)
+
+
+def check_tokenizers(sources: list[Source], vocab_size: int | None) -> None:
+    known: dict[TokenizerRecord, str] = {}
+    for source in sources:
+        _check_range(source, vocab_size)
+        if (tokenizer := source.tokenizer) is None:
+            continue
+        for other, name in known.items():
+            if not tokenizer.matches(other):
+                raise InputError(
+                    f"Sources {name} and {source.name} were written with different tokenizers, {other.name} and "
+                    f"{tokenizer.name}, so the same id means different things in them."
+                    + " If those are two names for one, give it as each source's `tokenizer`."
+                    * (not (tokenizer.identity and other.identity))
+                )
+        known.setdefault(tokenizer, source.name)
+
+
+def check_boundaries(source: Source) -> None:
+    """For document packing: refuse a source in which no boundary would ever be found."""
+    if source.boundaries is None:
+        raise InputError(
+            f"Source {source.name} has no document boundaries: its {source.format} shards have no index of documents. "
+            "Give it eos_id, or bos_id if the separator comes first; or set data.packing: stream."
+        )
+    if source.boundaries == "separator" and not _separator_occurs(source):
+        problem = f"Source {source.name}: {source.separator} does not occur in its"
+        if source.tokens <= SEPARATOR_SEARCH:
+            raise InputError(f"{problem} tokens, so it has no document boundaries. Is that the right id?")
+        log.warning("%s first %s tokens. Is that the right id?", problem, f"{SEPARATOR_SEARCH:,}")
+
+
+def _separator_occurs(source: Source) -> bool:
+    files, start, limit = Files(), 0, min(source.tokens, SEPARATOR_SEARCH)
+    reader = SourceReader(source, files)
+    try:
+        while source.separator and start < limit:
+            count = min(max(start, 1024), limit - start)
+            if source.separator.id in reader.read(start, count):
+                return True
+            start += count
+        return False
+    finally:
+        files.close()
+
+
+def _check_range(source: Source, vocab_size: int | None) -> None:
+    room, tokenizer = int(np.iinfo(source.dtype).max) + 1, source.tokenizer
+    needs = [(f"its {source.separator}", source.separator.id + 1)] if source.separator else []
+    if tokenizer and tokenizer.vocab_size:
+        needs.append((f"its tokenizer, {tokenizer.name},", tokenizer.vocab_size))
+    for what, needed in needs:
+        problem = f"Source {source.name}: {what} needs a vocabulary of {needed:,}"
+        if needed > room:
+            raise InputError(f"{problem}, which its {source.dtype} tokens cannot hold. Is the width right?")
+        if vocab_size is not None and needed > vocab_size:
+            raise InputError(f"{problem}, but model.vocab_size is {vocab_size:,}.")

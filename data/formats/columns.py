@@ -1,0 +1,81 @@
+"""Searches sorted 64-bit integers where they lie in a file, so that no index is ever loaded whole."""
+
+import functools
+import itertools
+from bisect import bisect_left
+from typing import NamedTuple
+
+from longstride.data.errors import InputError
+from longstride.data.files import Store
+
+_PAGE = 32
+_PAGES_KEPT = 32768
+
+
+class Column(NamedTuple):
+    store: Store
+    name: str
+    offset: int
+    length: int
+    top: int
+    """About the largest value."""
+
+
+class Columns:
+    """A mapped file is bisected. Any other is read in small pages, of which the latest are kept."""
+
+    def __init__(self) -> None:
+        self._page = functools.lru_cache(maxsize=_PAGES_KEPT)(_read_page)
+
+    def between(self, column: Column, low: int, high: int) -> tuple[int, list[int]]:
+        """The values in [low, high), and the place of the first."""
+        mapping, end = column.store.mapping(column.name), column.offset + 8 * column.length
+        if mapping is None or len(mapping) < end:
+            first = self._search(column, low)
+            values = self._scan(column, first, high)
+        else:
+            entries = mapping[column.offset : end].cast("q")
+            first = bisect_left(entries, low)
+            values = entries[first : bisect_left(entries, high, first)].tolist()
+        if values and (values[0] < low or values[-1] >= high or values != sorted(values)):
+            where = column.store.location(column.name)
+            raise InputError(
+                f"{where} is damaged: its entries after byte {column.offset + 8 * first:,} are out of order."
+            )
+        return first, values
+
+    def _search(self, column: Column, value: int) -> int:
+        """Interpolation takes about three reads among a million documents. Bisection bounds the worst case."""
+        low, high = 0, -(-column.length // _PAGE)
+        low_value, high_value = 0, column.top
+        probes = itertools.count()
+        while low < high:
+            probe = next(probes)
+            if probe < 4 or probe % 2:
+                ahead = (value - low_value) * (high - low) // max(1, high_value - low_value)
+                guess = min(low + max(ahead, 0), high - 1)
+            else:
+                guess = (low + high) // 2
+            page = self._page(column, guess)
+            if page[-1] < value:
+                low, low_value = guess + 1, page[-1]
+            elif page[0] >= value:
+                high, high_value = guess, page[0]
+            else:
+                return guess * _PAGE + bisect_left(page, value)
+        return min(low * _PAGE, column.length)
+
+    def _scan(self, column: Column, place: int, high: int) -> list[int]:
+        values: list[int] = []
+        while place < column.length:
+            rest = self._page(column, place // _PAGE)[place % _PAGE :]
+            values += rest[: bisect_left(rest, high)]
+            if rest[-1] >= high:
+                break
+            place += len(rest)
+        return values
+
+
+def _read_page(column: Column, number: int) -> memoryview:
+    count = min(_PAGE, column.length - number * _PAGE)
+    return memoryview(bytes(column.store.read(column.name, column.offset + 8 * _PAGE * number, 8 * count))).cast("q")

@@ -1,0 +1,61 @@
+"""datatrove's `.ds`: bare tokens, with document ends in `.ds.index` and `tokenizer|width` in `.ds.metadata`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.data.errors import InputError
+from longstride.data.formats.arrays import probe_raw
+from longstride.data.formats.columns import Column
+from longstride.data.formats.shard import INDEX_CHUNK, Index, Layout, check_size, damaged, never_falls, read_array
+from longstride.data.listing import Listing
+
+_TYPES = {2: "uint16", 4: "uint32"}
+
+
+def probe(listing: Listing, name: str, declared: str | None) -> Layout:
+    store, size, index = listing.store, listing.entries[name].size, f"{name}.index"
+    if f"{name}.loss" in listing.entries:
+        raise InputError(
+            f"{store.location(name)}.loss marks tokens that are not to be scored, and such masks are not supported. "
+            "To score every token, read a folder of links that leaves the .loss files out."
+        )
+    tokenizer, dtype = _read_metadata(listing, f"{name}.metadata")
+    if index not in listing.entries:
+        return probe_raw(store, name, size, dtype or declared)._replace(format="datatrove", tokenizer=tokenizer)
+    documents, spare = divmod(listing.entries[index].size, 8)
+    if spare:
+        damaged(store, index, "its size is not a multiple of 8 bytes")
+    tokens = int.from_bytes(store.read(index, 8 * documents - 8, 8), "little") if documents else 0
+    dtype = dtype or declared or ("uint32" if size > 3 * tokens else "uint16")
+    check_size(store, name, size, tokens * np.dtype(dtype).itemsize, f"{store.location(index)}, for {dtype},")
+    return Layout("datatrove", dtype, tokens, documents=documents, tokenizer=tokenizer)
+
+
+def _read_metadata(listing: Listing, name: str) -> tuple[str | None, str | None]:
+    if name not in listing.entries:
+        return None, None
+    content = bytes(listing.store.read(name, 0, min(listing.entries[name].size, 4096)))
+    line = content.decode("utf-8-sig", errors="replace").partition("\n")[0].strip()
+    tokenizer, bar, width = line.rpartition("|")
+    if not bar:  # Early versions wrote only the name.
+        return line or None, None
+    if width.strip() not in ("2", "4"):
+        damaged(listing.store, name, f"it gives {width[:20]!r} bytes a token, not 2 or 4")
+    return tokenizer.strip() or None, _TYPES[int(width)]
+
+
+class DatatroveIndex(Index):
+    def starts_between(self, first: int, stop: int) -> list[int]:
+        column = Column(self.store, self.name, 0, self.shard.documents or 0, self.shard.tokens)
+        return self.columns.between(column, first, stop)[1]
+
+    def ends(self) -> Iterator[NDArray[np.int64]]:
+        documents, previous = self.shard.documents or 0, 0
+        for first in range(0, documents, INDEX_CHUNK):
+            ends = read_array(self.store, self.name, 8 * first, "<i8", min(INDEX_CHUNK, documents - first))
+            if not never_falls(ends, previous, self.shard.tokens):
+                damaged(self.store, self.name, "its document ends are out of order")
+            yield ends
+            previous = int(ends[-1])

@@ -1,0 +1,89 @@
+"""OLMo's and Dolma's `.npy`: bare tokens, with each document's start and end in a `.csv.gz` beside them."""
+
+import array
+import csv
+import functools
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.data.errors import InputError
+from longstride.data.files import Store
+from longstride.data.formats.arrays import probe_raw, unknown_width
+from longstride.data.formats.shard import Index, Layout, check_size, damaged
+
+MAX_SIDECAR_BYTES = 128 * 10**6
+"""Of all a source's sidecars. They cannot be searched in place, so their boundaries are held in memory."""
+_MAX_LINE = 1 << 17
+_TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
+
+
+def probe(store: Store, name: str, size: int, index: str, declared: str | None, *, use_index: bool) -> Layout:
+    """A writer that was killed leaves zeros after its last document. They are no part of the shard."""
+    zero_tail = not any(store.read(name, max(size - 8, 0), min(size, 8)))
+    if declared and not use_index and not zero_tail:
+        return probe_raw(store, name, size, declared)._replace(format="dolma")
+    ends = read_ends(store, index)
+    tokens = int(ends[-1]) if len(ends) else 0
+    if declared is None:
+        if zero_tail or not tokens or size % tokens or size // tokens not in _TYPES:
+            reason = f"has {size:,} bytes for the {tokens:,} tokens in its sidecar" + " and ends in zeros" * zero_tail
+            raise unknown_width(store, name, reason)
+        declared = _TYPES[size // tokens]
+    used = tokens * np.dtype(declared).itemsize
+    if used > size or any(store.read(name, used, min(size - used, 256))) or (used < size - 8 and not zero_tail):
+        check_size(store, name, size, used, f"{store.location(index)}, for {declared},")
+    return Layout("dolma", declared, tokens, documents=len(ends))
+
+
+def check_sidecars(source: str, total_size: int) -> None:
+    if total_size > MAX_SIDECAR_BYTES:
+        raise InputError(
+            f"Source {source} has {total_size:,} bytes of .csv.gz sidecars, and at most {MAX_SIDECAR_BYTES:,} are "
+            "loaded. Give it a dtype, an eos_id and `boundaries: separator`, which finds the same documents."
+        )
+
+
+def read_ends(store: Store, index: str) -> NDArray[np.int64]:
+    entry = store.entry(index)
+    packed = io.BytesIO(store.read(index, 0, entry.size if entry else 1))
+    ends = array.array("q", [0])
+    try:
+        with gzip.open(packed, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
+            rows = csv.reader(iter(lambda: text.readline(_MAX_LINE), ""))
+            for row in rows:
+                if any(row):
+                    ends.append(_parse_end(row, ends[-1], f"{store.location(index)}, line {rows.line_num:,}"))
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
+        damaged(store, index, f"it is not a whole gzipped CSV file ({error})")
+    return np.frombuffer(ends, np.int64)[1:]
+
+
+def _parse_end(row: list[str], previous: int, where: str) -> int:
+    try:
+        start, end = map(int, row[:2])
+    except ValueError:
+        raise InputError(
+            f"{where}: {','.join(row)[:60]!r} does not begin with start,end as whole numbers. "
+            "A sidecar is comma-separated and has no header row."
+        ) from None
+    if not previous == start <= end < 2**63:
+        raise InputError(f"{where}: a document from {start:,} to {end:,} does not follow on from token {previous:,}.")
+    return end
+
+
+class DolmaIndex(Index):
+    @functools.cached_property
+    def _ends(self) -> NDArray[np.int64]:
+        return read_ends(self.store, self.name)
+
+    def starts_between(self, first: int, stop: int) -> list[int]:
+        low, high = self._ends.searchsorted((first, stop))
+        return list(self._ends[low:high].tolist())
+
+    def ends(self) -> Iterator[NDArray[np.int64]]:
+        yield read_ends(self.store, self.name)

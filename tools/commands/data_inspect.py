@@ -1,0 +1,99 @@
+"""`longstride data inspect`: describes and checks shards."""
+
+from typing import Annotated, Any
+
+import typer
+
+from longstride.data.errors import CheckFailedError, InputError
+from longstride.data.units import format_bytes
+from longstride.tools.console import Commands, JsonOption, print_json, print_table
+
+_PROBLEMS_SHOWN = 20
+
+
+def register(commands: Commands) -> None:
+    commands.data.command("inspect")(inspect)
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, file, glob, Megatron prefix or URL.")],
+    dtype: Annotated[str | None, typer.Option(help="The tokens' width, like uint16, if the files lack it.")] = None,
+    eos_id: Annotated[int | None, typer.Option(help="The id that ends a document.")] = None,
+    bos_id: Annotated[int | None, typer.Option(help="The id that starts a document.")] = None,
+    boundaries: Annotated[str, typer.Option(help="auto, or separator to leave the index unread.")] = "auto",
+    tokenizer: Annotated[str | None, typer.Option(help="To decode with, if the corpus does not hold its own.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(min=1, help="Check that ids are below this.")] = None,
+    samples: Annotated[int, typer.Option(min=0, max=1000, help="Documents to show.")] = 3,
+    verify: Annotated[bool, typer.Option("--verify", help="Read everything: checksums, ids and indexes.")] = False,
+    storage_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For a URL's file system, like endpoint_url=...")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Describe and check token shards: format, counts, document lengths, separator and samples."""
+    from longstride.data.catalog import check_boundaries, check_tokenizers, open_source
+    from longstride.data.config import SourceConfig
+    from longstride.data.files import Files
+    from longstride.data.inspection import describe, summary
+    from longstride.data.reader import SourceReader
+    from longstride.data.verification import verify_source
+    from longstride.trainer.config_loader import validate
+
+    values = {"dtype": dtype, "eos_id": eos_id, "bos_id": bos_id, "boundaries": boundaries, "tokenizer": tokenizer}
+    options = dict(map(_key_and_value, storage_option or ()))
+    config = validate(SourceConfig, values | {"path": path, "storage_options": options}, "data inspect")
+    source = open_source(path, config, vocab_size)
+    check_tokenizers([source], vocab_size)
+    if source.boundaries:
+        check_boundaries(source)
+    reader = SourceReader(source, Files())
+    verdict = verify_source(reader, vocab_size) if verify else None
+    problems = verdict.problems if verdict else []
+    report = summary(source) if problems else describe(reader, samples=samples, whole=verify)
+    if verdict:
+        report |= {"verified": not problems, **verdict._asdict()}
+    (print_json if as_json else _print)({"path": path, **report})
+    if problems:
+        heading = f"{len(problems):,} of {len(source.shards):,} shards are damaged:"
+        raise CheckFailedError("\n".join([heading, *problems[:_PROBLEMS_SHOWN]]))
+
+
+def _key_and_value(option: str) -> tuple[str, str]:
+    key, equals, value = option.partition("=")
+    if not equals:
+        raise InputError("--storage-option takes KEY=VALUE, like endpoint_url=https://storage.example.")
+    return key, value
+
+
+def _print(report: dict[str, Any]) -> None:
+    rows = [
+        ("format", f"{report['format']}, {report['dtype']}"),
+        ("shards", f"{report['shards']:,}, {format_bytes(report['bytes'])}"),
+        ("tokens", f"{report['tokens']:,}"),
+        ("documents", _documents(report)),
+        ("tokenizer", report["tokenizer"] or "not recorded"),
+    ]
+    if lengths := report.get("lengths"):
+        figures = ", ".join(f"{name} {value:,.0f}" for name, value in lengths.items() if name != "measured")
+        part = "" if lengths["measured"] == report["documents"] else f" (of the first {lengths['measured']:,})"
+        rows.append(("lengths", figures + part))
+    if report["boundaries"] and (separator := report.get("separator")):
+        verbs = {"bos_id": "start", "eos_id": "end"}
+        found = [f"{verb} with {separator[key]}" for key, verb in verbs.items() if separator[key] is not None]
+        rows.append(("separator", f"documents {' and '.join(found)}" if found else "none that the documents share"))
+    if report.get("verified"):
+        checksums = f"{report['checksummed']:,} of {report['shards']:,} shards have checksums"
+        matched = ", and match" * bool(report["checksummed"])
+        rows.append(("verified", f"all read; {checksums}{matched}; the largest id is {report['largest_id']:,}"))
+    for number, sample in enumerate(report.get("samples", ()), 1):
+        shown = " ".join(map(str, sample["tokens"][:16])) + " ..." if sample["text"] is None else repr(sample["text"])
+        rows.append((f"sample {number}", shown))
+    print_table(("", ""), rows, title=report["path"])
+
+
+def _documents(report: dict[str, Any]) -> str:
+    if report["boundaries"] is None:
+        return "unknown: there is no index. Give --eos-id, or --bos-id if the separator comes first"
+    if report["documents"] is None:
+        return "not counted, since that means reading every token; --verify counts them"
+    return f"{report['documents']:,}, by the {report['boundaries']}"

@@ -1,0 +1,56 @@
+"""`longstride data plan`: what a run will read."""
+
+from typing import Any
+
+from longstride.data.units import format_count
+from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument, print_json, print_table
+
+_COLUMNS = ("source", "stock", "share asked", "share got", "tokens drawn", "epochs")
+_PHASES_SHOWN = 16
+
+
+def register(commands: Commands) -> None:
+    commands.data.command("plan")(plan)
+
+
+def plan(config: ConfigArgument, overrides: OverridesArgument = None, as_json: JsonOption = False) -> None:
+    """Show what a run will read: for each source and phase, the stock, shares, tokens and epochs."""
+    from longstride.data.reports import plan_report
+    from longstride.trainer.config_loader import load_config
+    from longstride.trainer.run_recipe import open_run_data
+
+    _, recipe, last_step = open_run_data(load_config(config, overrides or ()))
+    (print_json if as_json else _print)(plan_report(recipe, last_step))
+    recipe.check_epochs(last_step)
+
+
+def _print(report: dict[str, Any]) -> None:
+    phases = report["phases"]
+    for phase in phases[:_PHASES_SHOWN]:
+        steps = f"Steps {phase['first_step']:,} to {phase['last_step']:,}"
+        shape = f"{phase['batch_size']:,} rows of {phase['seq_len']:,}"
+        _print_sources(f"{steps}: {shape}, {format_count(phase['tokens'])} tokens", phase["sources"])
+    if len(phases) > _PHASES_SHOWN:
+        print(f"{len(phases) - _PHASES_SHOWN:,} more phases follow; --json lists them all.\n")
+    for skip in report["skips"]:
+        print(f"The data of steps {skip['first']:,} to {skip['last']:,} is skipped. The run's epochs count it.\n")
+    if len(phases) > 1 or report["skips"] or len(report["sources"]) > len(phases[0]["sources"]):
+        _print_sources(
+            f"Whole run: {report['steps']:,} steps, {format_count(report['tokens'])} tokens", report["sources"]
+        )
+
+
+def _print_sources(title: str, sources: dict[str, Any]) -> None:
+    rows = [
+        (
+            name,
+            format_count(source["stock"]),
+            f"{100 * source['share_asked']:.4g}%",
+            f"{100 * source['share']:.4g}%",
+            format_count(source["tokens_drawn"]),
+            f"{source['epochs']:.4g}",
+        )
+        for name, source in sources.items()
+    ]
+    print_table(_COLUMNS, rows, title=title)
+    print()
