@@ -13,6 +13,13 @@ EVAL_FILE = "eval.jsonl"
 VERSION = 1
 CONDITIONS = ("tokenizer", "split", "packing", "mask")
 """What each set's result records about how it was measured. Losses compare only where all of these are equal."""
+FIGURES = {
+    "Loss": ("loss", ".4f"),
+    "Perplexity": ("perplexity", ",.5g"),
+    "Bits per byte": ("bits_per_byte", ".4f"),
+    "Targets": ("targets", ","),
+}
+"""The columns of a table of results: each one's key, and its format."""
 _LARGEST_EXPONENT = 700
 
 
@@ -49,6 +56,14 @@ def build_record(step: int, tokens: int, totals: Mapping[str, Totals], condition
 def summary(record: Record) -> str:
     each = ", ".join(f"{name} {result['loss']:.4f}" for name, result in record["sets"].items())
     return f"loss {record['loss']:.4f} ({each})"
+
+
+def shown_figures(result: Record) -> list[str]:
+    return [shown(result.get(key), style) for key, style in FIGURES.values()]
+
+
+def shown(value: Any, style: str) -> str:
+    return format(value, style) if isinstance(value, int | float) and math.isfinite(value) else "n/a"
 
 
 def differences(earlier: Record, later: Record) -> list[str]:

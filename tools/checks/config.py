@@ -1,0 +1,24 @@
+"""The user's config as the checks run it. Imports no JAX."""
+
+from pathlib import Path
+
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import with_overrides
+
+_OVERRIDES = (
+    "checkpoint.archive=null",
+    "checkpoint.every=never",
+    "data.cache=null",
+    "log.tensorboard=false",
+    "run.time_limit=null",
+    "xla.deterministic=true",  # The checks ask for equal bits.
+    "xla.trace_from=null",
+)
+
+
+def for_checking(config: Config) -> Config:
+    return with_overrides(config, _OVERRIDES)
+
+
+def in_folder(config: Config, run_dir: Path) -> Config:
+    return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run_dir)})})

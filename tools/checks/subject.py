@@ -1,0 +1,50 @@
+"""The user's model on the user's mesh, behind two calls that take a small batch on the host."""
+
+import math
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from longstride.data.batch import Batch
+from longstride.trainer.config import Config
+from longstride.trainer.devices.mesh import batch_sharding
+from longstride.trainer.loss import token_losses
+from longstride.trainer.state import TrainState
+from longstride.trainer.step import StepMetrics, make_step
+
+ROWS = 2
+
+
+class Subject:
+    """Every rank passes the same batch of `ROWS` rows, which are repeated until each device and microbatch has one."""
+
+    def __init__(self, config: Config, mesh: Mesh, state: TrainState) -> None:
+        self.config, self._mesh, self._state = config, mesh, state
+        self._rows = math.lcm(ROWS, mesh.shape["data"] * mesh.shape["fsdp"] * config.train.microbatches)
+        self._step = make_step(config, mesh)
+        losses = partial(token_losses, config.model, mesh)
+        self._losses = jax.jit(
+            lambda *inputs: losses(*inputs)[:ROWS], out_shardings=NamedSharding(mesh, PartitionSpec())
+        )
+
+    def losses(self, batch: Batch) -> np.ndarray:
+        """Of each position, scored or not."""
+        return np.asarray(self._losses(self._state.params, self._spread(batch)))
+
+    def step(self, batch: Batch, lr: float) -> StepMetrics:
+        """The very step that training takes."""
+        no_requests = _on_devices(
+            np.zeros(1, np.int32), self._mesh.size, NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+        )
+        self._state, metrics = self._step(self._state, self._spread(batch), np.float32(lr), no_requests)
+        return StepMetrics(*jax.device_get(metrics))
+
+    def _spread(self, batch: Batch) -> Batch:
+        return Batch(*(_on_devices(array, self._rows, batch_sharding(self._mesh)) for array in batch))
+
+
+def _on_devices(array: np.ndarray, rows: int, sharding: NamedSharding) -> jax.Array:
+    origins = np.arange(rows) % len(array)
+    return jax.make_array_from_callback((rows, *array.shape[1:]), sharding, lambda index: array[origins[index[0]]])

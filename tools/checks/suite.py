@@ -1,0 +1,117 @@
+"""Runs all the checks for a config, without touching its run folder, its archive or its data cache."""
+
+import contextlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from longstride.data.batch import Batch
+from longstride.data.errors import InputError
+from longstride.data.pipeline import Loader
+from longstride.tools.checks.config import for_checking, in_folder
+from longstride.tools.checks.model import check_documents, check_fit, check_future, check_padding
+from longstride.tools.checks.resume import check_resume
+from longstride.tools.checks.subject import ROWS, Subject
+from longstride.tools.checks.verdict import Verdict
+from longstride.trainer.cluster.peers import Peers
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import with_overrides
+from longstride.trainer.setting import Setting, prepare
+from longstride.trainer.state import init_state
+
+log = logging.getLogger(__name__)
+
+_SHORTEST = 4
+
+
+def run_checks(config: Config, peers: Peers, *, fit_steps: int, scratch: Path | None) -> dict[str, Verdict]:
+    """Call it on every rank. The scratch folder is made within `scratch`, which they must all see."""
+    if config.data.seq_len < _SHORTEST:
+        raise InputError(
+            f"The checks need rows of at least {_SHORTEST} tokens, and data.seq_len is {config.data.seq_len}."
+        )
+    with _scratch_folder(scratch or _default_scratch(config, peers), peers) as folder:
+        config = in_folder(for_checking(config), folder)
+        setting = prepare(config, peers)
+        verdicts = _check_model(setting, fit_steps)
+        _announce("resume", peers)
+        with _only_warnings():
+            verdicts["resume"] = check_resume(
+                with_overrides(config, ["eval=null"]), setting.course.total_steps, folder, peers
+            )
+    return verdicts
+
+
+def _check_model(setting: Setting, fit_steps: int) -> dict[str, Verdict]:
+    """The state lives only in here, since the devices may have no room for two."""
+    config = with_overrides(setting.config, ["model.dropout=0"])
+    subject, batch = Subject(config, setting.mesh, init_state(config, setting.mesh)), _first_rows(setting)
+    checks: dict[str, Callable[[], Verdict]] = {
+        "future": lambda: check_future(subject, batch),
+        "documents": lambda: check_documents(subject, batch),
+        "padding": lambda: check_padding(subject, batch),
+        "fit": lambda: check_fit(subject, batch, fit_steps),
+    }
+    verdicts = {}
+    for name, check in checks.items():
+        _announce(name, setting.peers)
+        verdicts[name] = check()
+    return verdicts
+
+
+def _first_rows(setting: Setting) -> Batch:
+    config = setting.config
+    loader = Loader(
+        setting.course.recipe,
+        setting.catalog,
+        config.data,
+        vocab_size=config.model.vocab_size,
+        rows=lambda batch_size: range(min(batch_size, ROWS)),
+        last_step=1,
+    )
+    with contextlib.closing(loader):
+        return Batch(*(array.take(range(ROWS), axis=0, mode="wrap") for array in next(loader).batch))
+
+
+def _default_scratch(config: Config, peers: Peers) -> Path:
+    """Several hosts share no temporary folder, but they do share the one above the run's."""
+    if peers.size == 1:
+        return Path(tempfile.gettempdir())
+    return next(folder for folder in Path(config.run.dir).parents if folder.exists())
+
+
+@contextlib.contextmanager
+def _scratch_folder(parent: Path, peers: Peers) -> Iterator[Path]:
+    def make() -> str:
+        try:
+            return tempfile.mkdtemp(prefix=".longstride-check-", dir=parent.absolute())
+        except OSError as error:
+            raise InputError(
+                f"{parent} cannot be written: {error.strerror}. Name another folder with --scratch."
+            ) from error
+
+    folder = Path(peers.from_leader("make a scratch folder", make))
+    try:
+        yield folder
+    finally:
+        if peers.is_leader:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _only_warnings() -> Iterator[None]:
+    """The trainer's account of runs that are about to be deleted would only mislead."""
+    trainer = logging.getLogger("longstride.trainer")
+    level = trainer.level
+    trainer.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        trainer.setLevel(level)
+
+
+def _announce(name: str, peers: Peers) -> None:
+    if peers.is_leader:
+        log.info(f"Checking: {name}")

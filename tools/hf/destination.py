@@ -1,0 +1,24 @@
+"""Where `export` and `import` may write."""
+
+import os
+import shutil
+from pathlib import Path
+
+from longstride.data.errors import InputError
+from longstride.data.units import format_bytes
+
+
+def check_destination(out: Path, size: int) -> None:
+    """Refuse, before any work is done, a place that holds something, cannot be written or lacks the room."""
+    try:
+        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file. --out takes a new or empty folder.")
+        if nearest == out and any(out.iterdir()):
+            raise InputError(f"{out} is not empty, and nothing in it will be replaced. Name a new folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"{nearest} cannot be written.")
+        if size > (free := shutil.disk_usage(nearest).free):
+            raise InputError(f"The model takes {format_bytes(size)}, and {nearest} has {format_bytes(free)} free.")
+    except OSError as error:
+        raise InputError(f"{out} cannot be used: {error.strerror}.") from error

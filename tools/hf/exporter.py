@@ -1,0 +1,144 @@
+"""From a checkpoint to a folder that transformers loads, a layer at a time."""
+
+import contextlib
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from longstride.data import durable
+from longstride.data.errors import FaultError, InputError, import_extra
+from longstride.data.recipe import Recipe
+from longstride.data.tokenizer import Tokenizer
+from longstride.tools.hf.architecture import to_settings
+from longstride.tools.hf.destination import check_destination
+from longstride.tools.hf.source import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
+from longstride.tools.hf.tensors import Tensor, tensor_groups
+from longstride.tools.hf.tokenizer_files import choose_tokenizer, tokenizer_files
+from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.config_loader import validate
+from longstride.trainer.fingerprint import Lanes, add, to_hex
+from longstride.trainer.model.config import ModelConfig
+from longstride.trainer.model.size import parameter_count
+
+log = logging.getLogger(__name__)
+
+FILE_BYTES = 200 * 10**6
+"""A file holds as many whole layers as fit in this, and at least one. Only one file is in memory at a time."""
+
+
+def export_model(
+    stored: StoredStep,
+    out: Path,
+    *,
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+    max_length: int | None = None,
+) -> dict[str, Any]:
+    """By default nothing is rounded: the tensors are float32, or for an imported model of the type that they had."""
+    save_file = import_extra("safetensors.numpy", "hf").save_file
+    model, origin = validate(ModelConfig, stored.item("config")["model"], stored.location), _origin(stored)
+    dtype, max_length = dtype or origin["dtype"], max_length or origin["max_length"]
+    width, parameters = jnp.dtype(dtype).itemsize, parameter_count(model)
+    check_destination(out, parameters * width)
+    chosen = choose_tokenizer(stored, tokenizer, model.vocab_size)
+    files, reader = plan_files(tensor_groups(model), width), _CheckedReader(stored)
+    settings = to_settings(model, max_length=max_length, dtype=dtype)
+    texts = tokenizer_files(chosen, max_length) if chosen else {}
+    texts |= _descriptions(settings, chosen, files, parameters * width)
+
+    with _all_or_nothing(out, [*files, *texts]):
+        for name, tensors in files.items():
+            log.info(f"Writing {name}")
+            save_file({tensor.name: reader.read(tensor, dtype) for tensor in tensors}, out / name, {"format": "pt"})
+            durable.sync(out / name)
+        reader.verify()
+        for name, content in texts.items():
+            durable.write_bytes(out / name, content)
+        for name in files:  # safetensors makes files that only their owner can read.
+            shutil.copymode(out / CONFIG_FILE, out / name)
+    return {
+        "path": str(out.absolute()),
+        "step": stored.step,
+        "parameters": parameters,
+        "dtype": dtype,
+        "bytes": parameters * width,
+        "tokenizer": chosen and chosen.name,
+        "files": [*files, *texts],
+    }
+
+
+def plan_files(groups: Sequence[Sequence[Tensor]], width: int) -> dict[str, list[Tensor]]:
+    files: list[list[Tensor]] = []
+    for group in groups:
+        if not files or width * sum(math.prod(tensor.shape) for tensor in (*files[-1], *group)) > FILE_BYTES:
+            files.append([])
+        files[-1] += group
+    if len(files) == 1:
+        return {WEIGHTS_FILE: files[0]}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": file for number, file in enumerate(files, 1)}
+
+
+class _CheckedReader:
+    """Takes the fingerprint of each piece as it is read, so that what is checked is what was exported."""
+
+    def __init__(self, stored: StoredStep) -> None:
+        self._pieces = PieceReader(stored)
+        self._lanes: dict[str, Lanes] = {}
+
+    def read(self, tensor: Tensor, dtype: str) -> np.ndarray:
+        piece = self._pieces.read(tensor.array, tensor.piece)
+        lanes = piece_fingerprint(piece, (*tensor.piece, *[slice(0, None)] * (piece.ndim - 1)))
+        self._lanes[tensor.array] = add([self._lanes.get(tensor.array, (0, 0)), np.asarray(lanes).tolist()])
+        with np.errstate(over="ignore"):
+            values = tensor.view(piece).astype(jnp.dtype(dtype), order="C")
+        if dtype == "float16" and np.isinf(values).any():
+            raise InputError(f"{tensor.name} has values too large for float16. Export it as bfloat16 or float32.")
+        return values
+
+    def verify(self) -> None:
+        for name, lanes in self._lanes.items():
+            check_fingerprint(self._pieces.stored, name, to_hex(lanes))
+
+
+def _origin(stored: StoredStep) -> dict[str, Any]:
+    if "origin" in stored.item_hashes:
+        return dict(stored.item("origin"))
+    phases = Recipe.from_json(stored.item("recipe")).stretches(stored.step)
+    return {"dtype": "float32", "max_length": max(phase.settings.seq_len for phase, _ in phases)}
+
+
+def _descriptions(
+    settings: dict[str, Any], tokenizer: Tokenizer | None, files: dict[str, list[Tensor]], size: int
+) -> dict[str, bytes]:
+    """config.json comes last: without it nothing loads, so an export that was killed cannot pass for a whole one."""
+    # Left out, the ids would default to those of Llama's own tokenizer.
+    ids = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": tokenizer and tokenizer.eos_id}
+    places = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
+    index = {INDEX_FILE: {"metadata": {"total_size": size}, "weight_map": places}} if len(files) > 1 else {}
+    described = {**index, "generation_config.json": ids, CONFIG_FILE: settings | ids}
+    return {name: json.dumps(values, indent=2).encode() for name, values in described.items()}
+
+
+@contextlib.contextmanager
+def _all_or_nothing(out: Path, names: Sequence[str]) -> Iterator[None]:
+    was_there = out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            for name in names:
+                (out / name).unlink(missing_ok=True)
+            if not was_there:
+                out.rmdir()
+        if isinstance(error, OSError | import_extra("safetensors", "hf").SafetensorError):
+            raise FaultError(f"{out} cannot be written: {error}") from error
+        raise

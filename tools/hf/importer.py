@@ -1,0 +1,121 @@
+"""From a Llama-family model in Hugging Face's format to a checkpoint that holds only weights."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+import yaml
+
+from longstride.data import durable
+from longstride.data.errors import InputError
+from longstride.data.tokenizer import TOKENIZER_FILE, HuggingFaceTokenizer, Tokenizer
+from longstride.data.units import format_bytes
+from longstride.tools.hf.architecture import ARCHITECTURE_KEYS, from_settings
+from longstride.tools.hf.destination import check_destination
+from longstride.tools.hf.source import CONFIG_FILE, DTYPES, ModelFiles, Weights
+from longstride.tools.hf.tensors import EMBEDDING, HEAD, Tensor, tensor_groups
+from longstride.tools.hf.tokenizer_files import SETTINGS_FILE, tokenizer_files
+from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.evaluation.stored_tokenizer import tokenizer_item
+from longstride.trainer.model.config import ModelConfig
+from longstride.trainer.model.size import parameter_count, stored_shapes
+
+log = logging.getLogger(__name__)
+
+CONTINUE_FILE = "continue.yaml"
+_CONTINUE_HEADER = (
+    "# Goes on training these weights. Extend it, and give it sources written with the tokenizer beside it.\n"
+)
+_DERIVED = ".rotary_emb.inv_freq"  # Early Llama files store these frequencies, which follow from the config.
+_MOST_PROBLEMS = 8
+
+
+def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[str, Any]:
+    """Beside the checkpoint go the tokenizer, and a config that starts a run from it."""
+    check_destination(out, 0)
+    files = ModelFiles(name, revision)
+    if (settings := files.read_json(CONFIG_FILE)) is None:
+        raise InputError(f"{name} has no {CONFIG_FILE}, so it is not a model in Hugging Face's format.")
+    model, max_length = from_settings(settings, f"{name}/{CONFIG_FILE}")
+    size = 4 * parameter_count(model)
+    check_destination(out, size)
+    if size > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"Importing {name} takes {format_bytes(size)} of memory, and there are {format_bytes(memory)}."
+        )
+    if dropout := settings.get("attention_dropout"):
+        log.warning(f"{name} sets attention_dropout to {dropout}. Longstride has none, and will train without it.")
+
+    tokenizer, weights = _read_tokenizer(files, model), Weights(files)
+    tensors = [tensor for group in tensor_groups(model) for tensor in group]
+    _check_tensors(name, tensors, weights)
+    dtypes = {DTYPES[weights.layouts[tensor.name][0]] for tensor in tensors}
+    origin = {"name": name, "dtype": dtypes.pop() if len(dtypes) == 1 else "float32", "max_length": max_length}
+    architecture = model.model_dump(mode="json", include=set(ARCHITECTURE_KEYS))
+    items = {"config": {"model": architecture}, "origin": origin, "tokenizer": tokenizer and tokenizer_item(tokenizer)}
+    out = Path(write_checkpoint(out, _stacked(model, tensors, weights), items).location)
+
+    config = {"run": {"dir": f"runs/{out.name}-continued"}, "model": architecture | {"init_from": str(out)}}
+    texts = tokenizer_files(tokenizer, max_length) if tokenizer else {}
+    texts[CONTINUE_FILE] = (_CONTINUE_HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)).encode()
+    for file, content in texts.items():
+        durable.write_bytes(out / file, content)
+    return {
+        "path": str(out),
+        "config": str(out / CONTINUE_FILE),
+        "tokenizer": tokenizer and str(out / TOKENIZER_FILE),
+        "parameters": parameter_count(model),
+        "model": architecture,
+    }
+
+
+def _read_tokenizer(files: ModelFiles, model: ModelConfig) -> Tokenizer | None:
+    if (path := files.find(TOKENIZER_FILE)) is None:
+        log.warning(f"{files.name} has no {TOKENIZER_FILE}, so the checkpoint will hold no tokenizer.")
+        return None
+    tokenizer = HuggingFaceTokenizer(files.name, str(path), path.read_bytes(), files.read_json(SETTINGS_FILE) or {})
+    if tokenizer.vocab_size > model.vocab_size:
+        log.warning(f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model has only {model.vocab_size:,}.")
+    return tokenizer
+
+
+def _check_tensors(name: str, tensors: Sequence[Tensor], weights: Weights) -> None:
+    layouts, problems = dict(weights.layouts), []
+    for tensor in tensors:
+        dtype, shape = layouts.pop(tensor.name, (None, None))
+        if dtype is None:
+            problems.append(f"{tensor.name} is missing")
+        elif dtype not in DTYPES:
+            problems.append(f"{tensor.name} is of type {dtype}, and only {', '.join(DTYPES)} can be imported")
+        elif shape != tensor.shape:
+            problems.append(f"{tensor.name} has the shape {shape}, but {CONFIG_FILE} calls for {tensor.shape}")
+    if layouts.pop(HEAD, None) and not problems and not _head_is_a_copy(weights):
+        problems.append(f"{HEAD} differs from {EMBEDDING}, though tie_word_embeddings is true")
+    problems += [f"{extra} has no place in Longstride's model" for extra in layouts if not extra.endswith(_DERIVED)]
+    if problems:
+        more = [f"and {len(problems) - _MOST_PROBLEMS:,} more"] * (len(problems) > _MOST_PROBLEMS)
+        raise InputError("\n  ".join([f"{name} cannot be imported:", *problems[:_MOST_PROBLEMS], *more]))
+
+
+def _head_is_a_copy(weights: Weights) -> bool:
+    """Some tied models store their one table twice."""
+    alike = weights.layouts[HEAD] == weights.layouts[EMBEDDING]
+    return alike and np.array_equal(weights.read(HEAD), weights.read(EMBEDDING))
+
+
+def _stacked(model: ModelConfig, tensors: Sequence[Tensor], weights: Weights) -> dict[str, jax.Array]:
+    """The float32 master weights, by their stored names."""
+    arrays = {}
+    for name, shape in stored_shapes(model).items():
+        array = np.zeros(shape, np.float32)
+        for tensor in (tensor for tensor in tensors if tensor.array == name):
+            view = tensor.view(array[tensor.piece])
+            view[...] = weights.read(tensor.name)
+            if not np.isfinite(view).all():
+                raise InputError(f"{tensor.name} holds values that are not finite, so it cannot be trained.")
+        arrays[name] = jax.device_put(array, jax.local_devices(backend="cpu")[0]).block_until_ready()
+    return arrays

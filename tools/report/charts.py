@@ -1,0 +1,120 @@
+"""Charts as inline SVG. Matplotlib draws only numbers: names go in the page's own legends and in tooltips."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from longstride.data.units import format_count
+from longstride.tools.report.curves import Curve
+from longstride.tools.report.markup import tag
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart, then some of Paul Tol's.
+_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933", "#882255", "#44aa99", "#777777")
+_INK = "#010203"  # Stands for the page's text colour, which follows the reader's light or dark theme.
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "longstride",
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.12,
+    **dict.fromkeys(
+        ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), _INK
+    ),
+}
+_NARROW, _WIDE = (5.2, 2.9), (10.8, 3.3)
+_MOST_DOTS = 60
+
+
+@dataclass(frozen=True)
+class Line:
+    curve: Curve
+    color: str
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    color: str
+    shape: str
+    tooltip: str
+
+
+def color(place: int) -> str:
+    return _COLORS[place % len(_COLORS)]
+
+
+def line_chart(
+    lines: Sequence[Line], x_label: str, *, marks: Sequence[Mark] = (), wide: bool = False, log: bool = False
+) -> Element:
+    """`log` asks for a logarithmic scale, which is used where the values are positive and span enough."""
+    with matplotlib.rc_context(_STYLE):
+        axes = _new_axes(x_label, _WIDE if wide else _NARROW)
+        for line in lines:
+            x, mean, low, high = line.curve
+            if (high > low).any():
+                axes.fill_between(x, low, high, color=line.color, alpha=0.2, linewidth=0)
+            axes.plot(x, mean, color=line.color, linewidth=1.3, marker="." if len(x) <= _MOST_DOTS else "")
+        low, high = axes.dataLim.intervaly
+        if log and low > 0 and high > 5 * low:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+        return _svg(axes, marks)
+
+
+def share_chart(edges: np.ndarray, shares: Sequence[np.ndarray], x_label: str) -> Element:
+    """Stacked shares, each constant between two edges."""
+    with matplotlib.rc_context(_STYLE):
+        axes, below = _new_axes(x_label, _NARROW), np.zeros(len(edges) - 1)
+        for place, share in enumerate(shares):
+            axes.stairs(below + share, edges, baseline=below, fill=True, color=color(place), alpha=0.85)
+            below = below + share
+        axes.set(ylim=(0, 1), xlim=(edges[0], edges[-1]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:.0%}"))
+        return _svg(axes, ())
+
+
+def _new_axes(x_label: str, size: tuple[float, float]) -> Axes:
+    axes = Figure(figsize=size).add_axes((0.7 / size[0], 0.5 / size[1], 1 - 0.9 / size[0], 1 - 0.6 / size[1]))
+    axes.set_xlabel(x_label)
+    axes.grid()
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=(1, 2, 5, 10), integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    return axes
+
+
+def _tick(value: float, _place: int | None) -> str:
+    return format_count(value) if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def _svg(axes: Axes, marks: Sequence[Mark]) -> Element:
+    tooltips = {f"mark{place}": mark.tooltip for place, mark in enumerate(marks)}
+    for name, mark in zip(tooltips, marks, strict=True):
+        axes.plot(mark.x, mark.y, color=mark.color, marker=mark.shape, markersize=7, linestyle="", gid=name)
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(
+        text, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    drawn = ElementTree.fromstring(text.getvalue().replace(_INK, "currentColor"))
+    for element in list(drawn.iter()):
+        # HTML knows SVG's names without their namespaces, and a group's id would recur in every chart.
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        if element.tag == "g" and (tooltip := tooltips.get(element.attrib.pop("id", ""))):
+            element.insert(0, tag("title", tooltip))
+    return tag("svg", *drawn, viewBox=drawn.attrib["viewBox"], role="img")

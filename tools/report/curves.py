@@ -1,0 +1,27 @@
+"""Series of any length, reduced to what a chart can show."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_POINTS = 400
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def reduce_curve(x: np.ndarray, y: np.ndarray) -> Curve:
+    """The mean and the extremes of each stretch, so that a spike of one step still shows. NaN leaves a gap."""
+    if len(x) <= MOST_POINTS:
+        return Curve(x, y, y, y)
+    starts = np.arange(0, len(x), -(-len(x) // MOST_POINTS))
+    return Curve(_means(x, starts), _means(y, starts), np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts))
+
+
+def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    counts = np.add.reduceat(np.isfinite(values), starts, dtype=np.int64)
+    return np.asarray(np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan))

@@ -1,0 +1,139 @@
+"""A report as one HTML page that needs no other file, no network and no script."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from longstride.data import durable
+from longstride.data.errors import InputError
+from longstride.data.units import format_count, format_seconds
+from longstride.tools.report.charts import color
+from longstride.tools.report.history import History
+from longstride.tools.report.learning import training, validation
+from longstride.tools.report.markup import Content, keyed, table, tag
+from longstride.tools.report.mixture import mixture
+from longstride.tools.report.timeline import time_spent, timeline
+from longstride.trainer.drift import flatten
+from longstride.trainer.evaluation.results import shown
+from longstride.trainer.events import Record
+
+REPORT_FILE = "report.html"
+_HEAD_BYTES = 256
+_GENERATOR = "Longstride report"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_RECENT_STEPS = 20
+
+
+def render(runs: Sequence[History], axis: str) -> bytes:
+    """`axis` is `step` or `tokens`."""
+    sections = {
+        "Training": training(runs, axis),
+        "Validation": validation(runs, axis),
+        "Mixture": _for_each(runs, lambda run: mixture(run, axis)),
+        "Timeline": _for_each(runs, timeline),
+        "Where the time went": _for_each(runs, time_spent),
+        "Config": _configs(runs),
+    }
+    anchors = {heading: heading.lower().replace(" ", "-") for heading in sections}
+    title = ", ".join(run.name for run in runs)
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="generator", content=_GENERATOR),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("link", rel="icon", href="data:,"),
+        tag("title", title),
+        tag("style", resources.files(__package__).joinpath("page.css").read_text()),
+    )
+    body = tag(
+        "body",
+        tag("h1", title),
+        tag("nav", *(tag("a", heading, href=f"#{anchor}") for heading, anchor in anchors.items())),
+        _overview(runs),
+        *(tag("section", tag("h2", heading), *parts, id=anchors[heading]) for heading, parts in sections.items()),
+    )
+    page = ElementTree.tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    return f"<!doctype html>\n{page}\n".encode()
+
+
+def write_page(place: Path, page: bytes) -> Path:
+    """To a file, or into a folder. An earlier report is replaced, but no other file is."""
+    path = place.expanduser()
+    try:
+        path = path / REPORT_FILE if path.is_dir() else path
+        if path.exists() and not _is_replaceable(path):
+            raise InputError(f"{path} is there, and is not a report. Name another file with --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        durable.write_bytes(path, page)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Name another file with --out.") from error
+    return path
+
+
+def headline(run: History) -> Record:
+    """A run's main figures. Its loss is the mean of its last steps."""
+    rates = run.metrics["tokens_per_second"]
+    return {
+        "name": run.name,
+        "step": run.step,
+        "tokens": run.tokens,
+        "loss": float(run.metrics["loss"][-_RECENT_STEPS:].mean()) if run.step else None,
+        "validation_loss": run.evaluations[-1].get("loss") if run.evaluations else None,
+        "tokens_per_second": float(np.nanmedian(rates)) if np.isfinite(rates).any() else None,
+        "wall_seconds": run.ledger.wall_seconds,
+        "goodput": run.ledger.goodput if run.ledger.wall_seconds else None,
+        "failures": run.ledger.failures,
+    }
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_HEAD_BYTES)
+    return not start or f'content="{_GENERATOR}"'.encode() in start
+
+
+def _overview(runs: Sequence[History]) -> Element:
+    def row(place: int, figures: Record) -> list[Content]:
+        return [
+            keyed(figures["name"], color(place)),
+            f"{figures['step']:,}",
+            format_count(figures["tokens"]),
+            shown(figures["loss"], ".4f"),
+            shown(figures["validation_loss"], ".4f"),
+            shown(figures["tokens_per_second"], ",.0f"),
+            format_seconds(figures["wall_seconds"]),
+            shown(figures["goodput"], ".1%"),
+            f"{figures['failures']:,}",
+        ]
+
+    recent = f"Loss, last {_RECENT_STEPS} steps"
+    columns = ("Run", "Step", "Tokens", recent, "Validation loss", "Tokens/s", "Wall time", "Goodput", "Failures")
+    return table(columns, (row(place, headline(run)) for place, run in enumerate(runs)))
+
+
+def _for_each(runs: Sequence[History], show: Callable[[History], Iterable[Element]]) -> Iterator[Element]:
+    for place, run in enumerate(runs):
+        if len(runs) > 1:
+            yield tag("h3", keyed(run.name, color(place)))
+        yield from show(run)
+
+
+def _configs(runs: Sequence[History]) -> Iterator[Element]:
+    """The keys in which the runs differ, and folded away, those in which they agree."""
+    configs = [dict(flatten(run.config)) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    values = {key: ["" if config.get(key) is None else str(config[key]) for config in configs] for key in keys}
+    if differing := [(key, *each) for key, each in values.items() if len(set(each)) > 1]:
+        names = [keyed(run.name, color(place)) for place, run in enumerate(runs)]
+        yield table(("Key", *names), differing, text_columns=len(runs) + 1)
+    shared = table(
+        ("Key", "Value"), [(key, each[0]) for key, each in values.items() if len(set(each)) == 1], text_columns=2
+    )
+    yield tag("details", tag("summary", "The other keys" if differing else "All keys"), shared)

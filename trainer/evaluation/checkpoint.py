@@ -1,0 +1,39 @@
+"""Evaluates a stored step, on whatever devices are at hand."""
+
+from longstride.data.errors import InputError
+from longstride.data.recipe import Recipe
+from longstride.trainer.checkpoint.restore import restore_tree
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.cluster.peers import Peers
+from longstride.trainer.config import Config, TrainConfig
+from longstride.trainer.devices.mesh import build_mesh, check_fit
+from longstride.trainer.devices.setup import enable_compilation_cache
+from longstride.trainer.evaluation.evaluator import Evaluator
+from longstride.trainer.evaluation.sets import TrainedOn
+from longstride.trainer.evaluation.stored_tokenizer import stored_record, stored_tokenizer
+from longstride.trainer.events import Record
+from longstride.trainer.state import abstract_state
+
+_TOKENS_A_DEVICE = 4096
+
+
+def evaluate_checkpoint(stored: StoredStep, config: Config, peers: Peers) -> Record:
+    """Call it on every rank, with a config from `evaluation_config`. The training corpus is not needed."""
+    if peers.from_leader("agree on the checkpoint", lambda: stored.location) != stored.location:
+        raise InputError("The run saved a new step while the ranks were starting. Name one step, as RUN@STEP.")
+    enable_compilation_cache(config, peers.size)
+    mesh = build_mesh(config.mesh)
+    check_fit(config, mesh, ())
+    rows = (
+        max(_TOKENS_A_DEVICE // (config.eval.seq_len or config.data.seq_len), 1)
+        * mesh.shape["data"]
+        * mesh.shape["fsdp"]
+    )
+    config = config.model_copy(update={"train": TrainConfig(batch_size=rows)})
+    has_trained = "recipe" in stored.item_hashes
+    stocks = Recipe.from_json(stored.item("recipe")).stocks if has_trained else {}
+    evaluator = Evaluator(
+        config, mesh, peers, TrainedOn(stocks, stored_record(stored), lambda: stored_tokenizer(stored))
+    )
+    params = restore_tree(stored, {"params": abstract_state(config, mesh).params}, peers)["params"]
+    return evaluator.measure(params, stored.step, stored.item("progress")["tokens"] if has_trained else 0)

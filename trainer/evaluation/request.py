@@ -1,0 +1,59 @@
+"""What `eval` is asked to do: the config that it runs with, and the result that it is compared with. No JAX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from longstride.data.errors import InputError, MissingPathError
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import apply_overrides, validate
+from longstride.trainer.evaluation.results import read_results
+from longstride.trainer.events import Record
+
+_SECTIONS = ("model", "data", "eval", "mesh", "xla", "launch")
+
+
+def evaluation_config(stored: StoredStep, sets: Sequence[str], overrides: Sequence[str]) -> Config:
+    """The checkpoint's model, packing and sets, but nothing that was chosen for its cluster. `sets` are NAME=PATH."""
+    saved = stored.item("config")
+    values: dict[str, Any] = {
+        "model": saved["model"] | {"attention": "auto"},
+        "data": saved.get("data", {}),
+        "eval": saved.get("eval", {}) | {"batch_size": None},
+    }
+    if sets:
+        values["eval"] |= {"sets": _named_paths(sets), "max_tokens": None}
+    config = validate(Config, values := apply_overrides(values, overrides), f"the config of {stored.location}")
+    if unused := [section for section in values if section not in _SECTIONS]:
+        raise InputError(f"{unused[0]} has no bearing on an evaluation. It reads: {', '.join(_SECTIONS)}.")
+    if not config.eval.sets:
+        raise InputError(f"{stored.location} names no validation set. Give one, like: --set web=corpus/web/validation")
+    return config
+
+
+def reference_result(stored: StoredStep, against: Path | None) -> Record | None:
+    """The last result in `against`; or else the one nearest to this step in the run that holds it, if there is any."""
+    if against is not None:
+        if not against.exists():
+            raise MissingPathError(f"--against {against}: there is no such file or run folder.")
+        if not (results := read_results(against)):
+            raise InputError(f"--against {against} holds no result. Name a run folder, or the output of eval --json.")
+        return results[-1]
+    if not stored.folder.is_local or stored.folder.path.parent.name != CHECKPOINTS_FOLDER:
+        return None
+    results = read_results(stored.folder.path.parents[1])
+    return min(results, key=lambda result: abs(result.get("step", 0) - stored.step), default=None)
+
+
+def _named_paths(sets: Sequence[str]) -> dict[str, dict[str, str]]:
+    named = {}
+    for given in sets:
+        name, _, path = given.partition("=")
+        if not name or not path:
+            raise InputError(f"--set {given[:200]}: write NAME=PATH, like --set web=corpus/web/validation")
+        if name in named:
+            raise InputError(f"--set names {name} twice.")
+        named[name] = {"path": path}
+    return named
