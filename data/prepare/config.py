@@ -23,6 +23,8 @@ def _sbatch_options(options: dict[str, str]) -> dict[str, str]:
     for name, value in options.items():
         if not re.fullmatch(r"[a-z][a-z-]*", name) or not value.isprintable():
             raise ValueError(f"{name!r} must be a long option of sbatch without its dashes, with a value of one line")
+        if name in ("array", "job-name"):
+            raise ValueError(f"{name} cannot be set, since it is how the tasks of a stage are told and found")
     return options
 
 
@@ -109,7 +111,7 @@ class ExecutorConfig(Section):
 
     kind: Literal["local", "slurm", "ray"] = "local"
     workers: Positive | None = None
-    memory: Bytes = 4 * 2**30
+    memory: Annotated[Bytes, Field(ge=1)] = 4 * 2**30
     sbatch: Annotated[dict[str, str], AfterValidator(_sbatch_options)] = {}
 
 

@@ -36,7 +36,7 @@ class Runner:
         if config.kind == "slurm" and not shutil.which("sbatch"):
             raise InputError("executor.kind is slurm, but there is no sbatch on this machine's PATH.")
         if config.kind == "ray":
-            import_extra("ray", "ray")
+            _join_ray()
 
     def run(self, title: str, work: Work, job: Job, tasks: int) -> None:
         """Do `work(job, n)` for each n below `tasks` that an earlier run has not done."""
@@ -139,6 +139,15 @@ def _start_worker(lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _join_ray() -> None:
+    """Left alone, Ray would start a cluster of this one machine without saying so."""
+    ray = import_extra("ray", "ray")
+    try:
+        ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True, log_to_driver=False)
+    except ConnectionError as error:
+        raise InputError("executor.kind is ray, but no Ray cluster answers. Start one, or set RAY_ADDRESS.") from error
 
 
 def _usable_cores() -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from longstride.data.errors import InputError
 from longstride.data.prepare.config import PrepareConfig
 from longstride.data.prepare.tables import read_groups
 from longstride.data.tokenizer import TokenizerRecord
@@ -80,4 +81,7 @@ def digest(value: Any) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged. To prepare the corpus again, add --overwrite.") from error

@@ -28,10 +28,9 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):  # type: ignore[misc]
             time=None,
             partition=None,
             qos=None,
-            mem_per_cpu_gb=math.ceil(config.memory / 2**30),
             workers=config.workers or -1,
             job_name=f"longstride-prepare-{folder.name}-{digest(str(folder))[:8]}",
-            sbatch_args={name: value for name, value in config.sbatch.items() if name not in ("job-name", "array")},
+            sbatch_args={"mem-per-cpu": None, "mem": f"{math.ceil(config.memory / 2**20)}M"} | config.sbatch,
             logging_dir=str(folder),
         )
         self._in_task = False

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from longstride.data import durable
+from longstride.data.catalog import open_source
+from longstride.data.config import SourceConfig
 from longstride.data.errors import InputError
 from longstride.data.manifest import MANIFEST_FILE, UNFINISHED_FILE, mark_unfinished
 from longstride.data.prepare.job import DROPPED_FOLDER, SPLITS, read_json
@@ -106,33 +108,44 @@ class Workspace:
                 )
 
     def _adopt(self, plan: Plan, overwrite: bool) -> None:
-        earlier = read_json(self._plan) if self._plan.exists() else None
-        if earlier and earlier["version"] > PLAN_VERSION:
-            raise InputError(
-                f"{self._plan} has version {earlier['version']}, and this Longstride reads {PLAN_VERSION}."
-            )
+        earlier = read_json(self._plan) if self._plan.exists() and not overwrite else {}
+        if (version := earlier.get("version", PLAN_VERSION)) > PLAN_VERSION:
+            raise InputError(f"{self._plan} has version {version}, and this Longstride reads {PLAN_VERSION}. Upgrade.")
         has_corpus = (self.out / SPLITS[0] / MANIFEST_FILE).exists()
-        if earlier == plan and not overwrite and (has_corpus or not self.is_finished):
-            log.info("%s is already prepared." if self.is_finished else "Resuming the work in %s.", self.out)
+        has_work = bool(earlier) and not self.is_finished
+        if overwrite:
+            self._start_afresh(plan)
+        elif earlier == plan and has_work:
+            log.info("Resuming the work in %s.", self.out)
+        elif earlier == plan and has_corpus:
+            self._check_whole()
+            log.info("%s is already prepared.", self.out)
+        elif has_corpus or (has_work and not self._refused.exists()):
+            changes = [
+                f"  {key}: was {was}, is now {plan.get(key)}\n" for key, was in earlier.items() if was != plan.get(key)
+            ]
+            raise InputError(
+                f"{self.out} holds {'a' if has_corpus else 'an unfinished'} corpus that was made differently.\n"
+                f"{''.join(changes)}Choose another --out, or replace it with --overwrite."
+            )
         else:
-            protected = has_corpus or not (self._refused.exists() or self.is_finished)
-            if earlier and protected and not overwrite:
-                raise InputError(
-                    f"{self.out} holds {'a' if has_corpus else 'an unfinished'} corpus that was made differently:\n"
-                    f"{_differences(earlier, plan)}\nChoose another --out, or replace it with --overwrite."
-                )
             self._start_afresh(plan)
         self._refused.unlink(missing_ok=True)
 
+    def _check_whole(self) -> None:
+        report = read_json(self.report_json)
+        for split in SPLITS:
+            try:
+                found = open_source(split, SourceConfig(path=str(self.out / split))).documents if report[split] else 0
+                if found != report[split]:
+                    raise InputError(f"{self.out / split} has {found} documents, and its report says {report[split]}.")
+            except InputError as error:
+                raise InputError(f"{error}\nTo prepare the corpus again, add --overwrite.") from error
+
     def _start_afresh(self, plan: Plan) -> None:
+        self._plan.unlink(missing_ok=True)  # Half-removed scratch files belong to no plan.
         self._finished.unlink(missing_ok=True)
-        durable.write_json(self._plan, {"version": PLAN_VERSION})  # Half-removed scratch files belong to no plan.
         if self.scratch.exists():
             shutil.rmtree(self.scratch)
         self.scratch.mkdir()
         durable.write_json(self._plan, plan)
-
-
-def _differences(earlier: Plan, plan: Plan) -> str:
-    changed = [key for key in plan if earlier.get(key) != plan[key]]
-    return "\n".join(f"  {key}: was {earlier.get(key)}, is now {plan[key]}" for key in changed)

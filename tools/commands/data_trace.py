@@ -1,0 +1,98 @@
+"""`longstride data trace`: from a step to its documents, and from a document to its steps."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from longstride.data.errors import InputError, import_extra
+from longstride.tools.console import Commands, JsonOption, OverridesArgument, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from longstride.trainer.run_recipe import RunData
+
+_READS_SHOWN = 50
+_FACTS = ("id", "url", "source", "collected", "language", "license", "sha256", "cluster", "processing_version")
+
+
+def register(commands: Commands) -> None:
+    commands.data.command("trace")(trace)
+
+
+def trace(
+    run: Annotated[str, typer.Argument(metavar="RUN|CONFIG", help="A run folder, or the config of a run to come.")],
+    overrides: OverridesArgument = None,
+    step: Annotated[int | None, typer.Option(min=1, help="Show the documents that this step reads.")] = None,
+    row: Annotated[int | None, typer.Option(min=0, help="Only this row of the step, from 0.")] = None,
+    document: Annotated[
+        str | None,
+        typer.Option("--document", "--id", "--hash", metavar="ID|URL|SHA256", help="Show the steps that read it."),
+    ] = None,
+    until: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Look this far (the run's length).")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find where a step's tokens came from, or which steps read a document, without replaying the run."""
+    if (step is None) == (document is None) or (row if step is None else until) is not None:
+        raise InputError("Give either --step N, with --row R if you like, or --document ID, with --until STEP.")
+    import_extra("pyarrow", "prepare")
+    from longstride.data.trace import trace_document, trace_step
+
+    catalog, recipe, last_step = _open(run, overrides or [])
+    if step is not None:
+        if step > last_step:
+            raise InputError(f"The run ends at step {last_step:,}. To look past it, add train.length='{step} steps'.")
+        (print_json if as_json else _print_step)(trace_step(recipe, catalog.sources, step, row))
+    elif document is not None:
+        (print_json if as_json else _print_document)(
+            trace_document(recipe, catalog.sources, document, until or last_step)
+        )
+
+
+def _open(run: str, overrides: list[str]) -> "RunData":
+    """A run folder answers by the recipe that it recorded, and only over the corpus that it read."""
+    from longstride.data.catalog import open_catalog
+    from longstride.data.stock import Stock, check_unchanged
+    from longstride.trainer.config_loader import load_config
+    from longstride.trainer.run_folder import CONFIG_FILE
+    from longstride.trainer.run_recipe import RunData, open_run_data, read_recipe
+
+    recorded = read_recipe(Path(run))
+    if recorded is None:
+        return open_run_data(load_config(run, overrides))
+    config, (_, recipe) = load_config(Path(run) / CONFIG_FILE, overrides), recorded
+    catalog = open_catalog(config.data, config.model.vocab_size)
+    check_unchanged(recipe.stocks, {name: Stock.of(source) for name, source in catalog.sources.items()})
+    return RunData(catalog, recipe, recipe.steps_in(config.train.length))
+
+
+def _print_step(report: dict[str, Any]) -> None:
+    lines = []
+    for row in report["rows"]:
+        start = [row["row"], row["source"]]
+        if row["documents"] is None:
+            lines.append([*start, "", f"no provenance: {row['shard']} from token {row['offset']:,}", "", "", ""])
+        for document in row["documents"] or ():
+            first, stop = document["positions"]
+            origin = f"{document['file']}:{document['line']}"
+            facts = [document["id"], origin, document["license"] or "", document["sha256"][:16]]
+            lines.append([*start, f"{first}-{stop - 1}", *facts])
+    print_table(["row", "source", "tokens", "document", "from", "licence", "sha256"], lines, f"Step {report['step']:,}")
+
+
+def _print_document(report: dict[str, Any]) -> None:
+    for document in report["left_out"]:
+        fate = "held out for validation" if document["reason"] == "validation" else f"dropped: {document['reason']}"
+        print(printable(f"{document['id']} ({document['file']}:{document['line']}) was {fate}."))
+    for document in report["documents"]:
+        reads = [f"step {read['step']} row {read['row']}" for read in document["reads"]]
+        more = f" and {len(reads) - _READS_SHOWN:,} more (see --json)" if len(reads) > _READS_SHOWN else ""
+        lines = [(name, document[name]) for name in _FACTS if document[name]]
+        lines += [
+            ("from", f"{document['file']}:{document['line']}"),
+            ("stored", f"{document['shard']}, {document['tokens']:,} tokens from {document['offset']:,}"),
+            ("read by", ", ".join(reads[:_READS_SHOWN]) + more or "no step"),
+        ]
+        print_table(["", ""], lines, f"In the source {document['data_source']}")
+    print(f"Its text is read by {len(report['steps']):,} of the steps 1 to {report['last_step']:,}.")
+    if report["untraceable"]:
+        print(printable(f"Not searched, for lack of provenance: {', '.join(report['untraceable'])}."))
