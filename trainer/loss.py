@@ -13,7 +13,7 @@ from longstride.trainer.config import Config
 from longstride.trainer.devices.mesh import BATCH_AXES, ROWS
 from longstride.trainer.model import cross_entropy
 from longstride.trainer.model.config import ModelConfig
-from longstride.trainer.model.plan import Plan, make_plan
+from longstride.trainer.model.plan import Plan, make_plan, training_plan
 from longstride.trainer.model.transformer import Params, param_specs, with_params
 
 EVERYWHERE = PartitionSpec()
@@ -26,7 +26,7 @@ def loss_and_gradients(
 
     `key` decides the dropout. `scale` multiplies the backward pass, to keep float16 in range, and is divided out.
     """
-    plan = make_plan(config.model, mesh, reduce_dtype=config.optimizer.reduce_dtype)
+    plan = training_plan(config, mesh)
     sharding, specs, microbatches = plan.sharding, param_specs(plan), config.train.microbatches
 
     def microbatch_loss(params: Params, part: tuple[Batch, Array, Array], key: Array) -> Array:

@@ -13,6 +13,8 @@ from longstride.trainer.config import Config
 from longstride.trainer.devices.mesh import AXES, batch_sharding
 from longstride.trainer.fingerprint import fingerprint
 from longstride.trainer.loss import loss_and_gradients
+from longstride.trainer.model.attention import crowded_rows
+from longstride.trainer.model.plan import training_plan
 from longstride.trainer.optimizer.update import adjust_loss_scale, apply_gradients
 from longstride.trainer.state import TrainState, state_shardings
 
@@ -53,7 +55,7 @@ def make_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
             loss_scale=jnp.float32(scale),
             batch_hash=fingerprint(jnp.stack(batch, dtype=jnp.int32)),
             requests=_bitwise_or(requests),
-            crowded_rows=jnp.int32(0),
+            crowded_rows=crowded_rows(training_plan(config, mesh), batch.segment_ids),
         )
         return state._replace(step=state.step + 1), metrics
 

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from longstride.data.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.devices.config import MeshConfig
+from longstride.trainer.devices.fit import fit_problems
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +33,8 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 
 def check_fit(config: Config, mesh: Mesh, shapes: Iterable[tuple[int, int]]) -> None:
     """Refuse a mesh that does not divide the model, or one of the (batch size, seq_len) in `shapes`."""
-    model, microbatches = config.model, config.train.microbatches
-    data, fsdp, tensor = (mesh.shape[axis] for axis in AXES)
-    split_by_tensor = {
-        "model.heads": model.heads,
-        "model.kv_heads": model.kv_heads,
-        "model.mlp_dim": model.mlp_dim,
-        "model.vocab_size, once padded": model.padded_vocab,
-    }
-    problems = [
-        f"{name} ({size:,}) is not a multiple of mesh.tensor ({tensor})."
-        for name, size in split_by_tensor.items()
-        if size % tensor
-    ]
-    problems += [
-        f"A batch of {rows:,} rows does not divide into mesh.data x mesh.fsdp x train.microbatches = "
-        f"{data} x {fsdp} x {microbatches} equal parts. Make train.batch_size a multiple of "
-        f"{data * fsdp * microbatches:,}, or use another mesh."
-        for rows in sorted({rows for rows, _ in shapes})
-        if rows % (data * fsdp * microbatches)
-    ]
-    if model.dim % fsdp and config.mesh.fsdp != "auto":
-        problems.append(f"model.dim ({model.dim:,}) is not a multiple of mesh.fsdp ({fsdp}).")
-    if problems:
+    model, fsdp = config.model, mesh.shape["fsdp"]
+    if problems := fit_problems(config, mesh.devices.shape, shapes):
         raise InputError("\n".join(problems))
     if model.dim % fsdp and jax.process_index() == 0:
         log.warning(

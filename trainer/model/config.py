@@ -56,7 +56,7 @@ class ModelConfig(Section):
     remat: Literal["none", "dots", "attention", "full"] = "none"
     """What a layer keeps for the backward pass: all, its products' results, its attention's result, or nothing."""
     attention: Literal["auto", "cudnn", "blockwise", "reference"] = "auto"
-    max_documents: Positive = Field(default=64, ge=2)
+    max_documents: Positive = Field(default=32, ge=2)
     """The most in a row that cuDNN is prepared for. A row with more goes through the blockwise kernel."""
     loss_chunk: Count = 0
     """Tokens whose logits a device holds at a time. 0 chooses by the device and the vocabulary."""

@@ -46,7 +46,7 @@ def _loss_and_gradients(
         is_label = _vocabulary(plan, table) == label[:, None]
         d_logits = probabilities * pull[:, None] - jnp.where(is_label, weight[:, None], 0)
         d_x = precision.einsum("tv,vd->td", d_logits, operand, precision.activations)
-        return d_table + precision.weight_gradient(d_logits, x), (jnp.sum(weight * losses), d_x)
+        return d_table + precision.sum_of_outer(d_logits, x), (jnp.sum(weight * losses), d_x)
 
     d_table, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros_like(table), _chunks(plan, hidden, labels, weights))
     return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)], d_table)

@@ -1,13 +1,20 @@
 """How a model is computed on a mesh. Everything that depends on the kind of device is chosen here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jax.sharding import Mesh
 
-from longstride.trainer.devices.mesh import AXES
+from longstride.data.errors import InputError
+from longstride.trainer.config import Config
+from longstride.trainer.model import cudnn
 from longstride.trainer.model.config import ModelConfig
 from longstride.trainer.model.precision import Precision
 from longstride.trainer.model.sharding import Sharding
+
+CPU_LOGITS, GPU_LOGITS = 2**22, 2**29
+"""How many logits a device holds at a time: what a CPU's cache can, and enough to keep a GPU busy."""
+MIN_LOSS_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -16,15 +23,34 @@ class Plan:
     sharding: Sharding
     precision: Precision
     loss_chunk: int
+    attention: str
+    documents: bool = True
+    """Whether a row may hold several segments."""
+    cudnn_obstacle: str | None = None
+    """Why cuDNN cannot be used."""
 
 
-def make_plan(model: ModelConfig, mesh: Mesh, *, reduce_dtype: str = "float32") -> Plan:
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    sizes = tuple(mesh.shape[axis] for axis in AXES)
+def make_plan(model: ModelConfig, mesh: Mesh, documents: bool = True) -> Plan:
+    device: Any = mesh.devices.flat[0]
+    on_cpu = device.platform == "cpu"
+    obstacle = cudnn.obstacle(model, device, documents)
+    fastest = "blockwise" if obstacle else "cudnn"
+    columns = model.padded_vocab // mesh.shape["tensor"] or 1
     return Plan(
-        model,
-        Sharding(sizes, model.dim % mesh.shape["fsdp"] == 0, model.compute_dtype, reduce_dtype),
-        # A CPU's low-precision products are fast only with float32 results, and all else is fastest in float32.
-        Precision(model.compute_dtype, "float32" if on_cpu else model.compute_dtype),
-        model.loss_chunk or 512,
+        model=model,
+        sharding=Sharding(mesh.devices.shape, model.dim % mesh.shape["fsdp"] == 0, model.compute_dtype, "float32"),
+        precision=Precision(model.compute_dtype, on_cpu),
+        loss_chunk=model.loss_chunk or max(MIN_LOSS_CHUNK, (CPU_LOGITS if on_cpu else GPU_LOGITS) // columns),
+        attention=fastest if model.attention in ("auto", "cudnn") else model.attention,
+        documents=documents,
+        cudnn_obstacle=obstacle,
     )
+
+
+def training_plan(config: Config, mesh: Mesh) -> Plan:
+    data = config.data
+    documents = data.packing == "document" if data.mask_attention is None else data.mask_attention
+    plan = make_plan(config.model, mesh, documents)
+    if config.model.attention == "cudnn" and plan.cudnn_obstacle:
+        raise InputError(f"model.attention is cudnn, but {plan.cudnn_obstacle}. Set model.attention=auto.")
+    return replace(plan, sharding=replace(plan.sharding, reduce_dtype=config.optimizer.reduce_dtype))

@@ -4,24 +4,33 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
+from longstride.trainer.model import cudnn
 from longstride.trainer.model.plan import Plan
 
-ATTENTION_RESULT = "attention_result"
+
+def as_product(x: Array) -> Array:
+    """Mark a result that `remat: dots` keeps."""
+    return checkpoint_name(x, "product")  # type: ignore[no-any-return]
 
 
-def with_remat(plan: Plan, layer: Callable[..., Any]) -> Callable[..., Any]:
-    policies = jax.checkpoint_policies
+def with_remat(plan: Plan, layer: Callable[..., Array]) -> Callable[..., Array]:
     if plan.model.remat == "none" and plan.sharding.size("fsdp") == plan.sharding.size("tensor") == 1:
         return layer
-    attention = policies.save_only_these_names(ATTENTION_RESULT)
+    policies = jax.checkpoint_policies
     policy = {
         "none": _all_but_gathers,
-        "dots": policies.save_from_both_policies(policies.dots_with_no_batch_dims_saveable, attention),
-        "attention": attention,
+        "dots": policies.save_from_both_policies(policies.save_only_these_names("product"), _attention),
+        "attention": _attention,
         "full": policies.nothing_saveable,
     }[plan.model.remat]
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scans)
+    return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scans)  # type: ignore[attr-defined]
+
+
+def _attention(primitive: Any, *_: Any, **__: Any) -> bool:
+    return bool(primitive.name == cudnn.FORWARD_PRIMITIVE)
 
 
 def _all_but_gathers(primitive: Any, *_: Any, **__: Any) -> bool:

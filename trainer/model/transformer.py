@@ -1,6 +1,6 @@
 """The Llama-family Transformer, as one device sees it: its shard of each weight, and [tokens, dim] activations."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from longstride.data.batch import Batch
 from longstride.trainer.model import rope
-from longstride.trainer.model.attention import reference
+from longstride.trainer.model.attention import attend
 from longstride.trainer.model.plan import Plan
-from longstride.trainer.model.remat import with_remat
+from longstride.trainer.model.remat import as_product, with_remat
 
 Params = dict[str, Any]
 
@@ -39,9 +39,7 @@ class Block(nnx.Module):
         return self.plan.precision.linear(x, self.whole(weight))
 
     def rms_norm(self, x: Array, scale: nnx.Param[Array]) -> Array:
-        wide = x.astype(jnp.float32)
-        mean_square = jnp.mean(jnp.square(wide), axis=-1, keepdims=True)
-        return (wide * lax.rsqrt(mean_square + self.plan.model.norm_eps) * scale[...]).astype(x.dtype)
+        return _rms_norm(x, scale[...], self.plan.model.norm_eps)  # type: ignore[no-any-return]
 
 
 class Attention(Block):
@@ -57,11 +55,11 @@ class Attention(Block):
 
     def __call__(self, x: Array, context: Context) -> Array:
         heads = (*context.segment_ids.shape, -1, self.plan.model.head_dim)
-        q, k, v = (self.project(x, weight).reshape(heads) for weight in (self.q, self.k, self.v))
+        q, k, v = (as_product(self.project(x, weight)).reshape(heads) for weight in (self.q, self.k, self.v))
         if self.plan.model.qk_norm:
             q, k = self.rms_norm(q, self.q_norm), self.rms_norm(k, self.k_norm)
         q, k = rope.rotate(q, context.rotation), rope.rotate(k, context.rotation)
-        mixed = reference(self.plan.precision, q, k, v, context.segment_ids)
+        mixed = attend(self.plan, q, k, v, context.segment_ids)
         return self.project(mixed.reshape(len(x), -1), self.o)
 
 
@@ -74,7 +72,8 @@ class Mlp(Block):
         self.down = _normal(rngs, m.init_std / (2 * m.layers) ** 0.5, mlp=m.mlp_dim, dim=m.dim)
 
     def __call__(self, x: Array) -> Array:
-        return self.project(_swiglu(self.project(x, self.gate), self.project(x, self.up)), self.down)
+        gate, up = (as_product(self.project(x, weight)) for weight in (self.gate, self.up))
+        return self.project(_swiglu(gate, up), self.down)
 
 
 class Layer(Block):
@@ -85,7 +84,7 @@ class Layer(Block):
 
     def __call__(self, x: Array, index: Array, context: Context) -> Array:
         gather, scatter = self.plan.sharding.gather_tokens, self.plan.sharding.scatter_tokens
-        attended = scatter(self.attention(gather(self.rms_norm(x, self.attention_norm)), context))
+        attended = as_product(scatter(self.attention(gather(self.rms_norm(x, self.attention_norm)), context)))
         x = x + _dropout(attended, self.plan.model.dropout, context.dropout_keys, 2 * index)
         mixed = scatter(self.mlp(gather(self.rms_norm(x, self.mlp_norm))))
         return x + _dropout(mixed, self.plan.model.dropout, context.dropout_keys, 2 * index + 1)
@@ -107,10 +106,20 @@ class Transformer(Block):
         context = Context(batch.segment_ids, rope.rotation(model, batch.positions), dropout_keys)
         embedding = self.whole(self.embedding)
         x = sharding.scatter_tokens(self._look_up(embedding, batch.tokens.ravel()))
-        run_layer = with_remat(self.plan, lambda x, step: (step[0](x, step[1], context), None))
-        x, _ = lax.scan(run_layer, x, (self.layers, jnp.arange(model.layers)), unroll=not model.scans)
+        x = self._run_layers(x, context)
         hidden = sharding.gather_tokens(self.rms_norm(x, self.final_norm))
         return hidden, embedding if model.tie_embeddings else self.whole(self.head)
+
+    def _run_layers(self, x: Array, context: Context) -> Array:
+        run = with_remat(self.plan, lambda x, layer, index, context: layer(x, index, context))
+        stacked = (self.layers, jnp.arange(self.plan.model.layers))
+        if self.plan.model.scans:
+            return lax.scan(lambda x, layer: (run(x, *layer, context), None), x, stacked)[0]
+        leaves, structure = jax.tree.flatten(stacked)
+        run = jax.jit(run)  # So that it is traced once.
+        for layer in zip(*map(jnp.unstack, leaves), strict=True):
+            x = run(x, *structure.unflatten(layer), context)
+        return x
 
     def _look_up(self, table: Array, tokens: Array) -> Array:
         """Zeros for the tokens whose rows other devices hold."""
@@ -154,8 +163,17 @@ def _ones(size: int) -> nnx.Param[Array]:
     return nnx.Param(jnp.ones(size), axes=("norm",))
 
 
+# These two are cheap to compute again, and would otherwise keep several float32 arrays for the backward pass.
+@partial(jax.checkpoint, prevent_cse=False)
+def _rms_norm(x: Array, scale: Array, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt(jnp.mean(jnp.square(wide), axis=-1, keepdims=True) + eps) * scale).astype(x.dtype)
+
+
+@jax.checkpoint
 def _swiglu(gate: Array, up: Array) -> Array:
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
+    half = gate.astype(jnp.float32) / 2
+    return (half * (1 + jnp.tanh(half)) * up).astype(up.dtype)  # SiLU, in the form that XLA computes fastest.
 
 
 def _dropout(x: Array, rate: float, keys: Array | None, site: Array) -> Array:

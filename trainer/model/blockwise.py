@@ -1,0 +1,79 @@
+"""Attention in plain JAX, a block of queries at a time. Inside, arrays are [rows, kv heads, positions, head_dim].
+
+A row is cut into a few strips, and a strip reads only the keys up to its own end, which skips most of what the causal
+mask hides. In a long row each strip is a loop over blocks whose weights are computed again for the backward pass, so
+that memory is linear in the length.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from longstride.trainer.model.precision import Precision
+
+BLOCK = 256
+MAX_STRIPS = 4
+MIN_STRIP = 128
+
+
+def attend(precision: Precision, q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
+    rows, seq, heads, head_dim = q.shape
+    strips = min(MAX_STRIPS, -(-seq // MIN_STRIP))
+    blocks = -(-seq // (strips * BLOCK))
+    size = -(-seq // (strips * blocks))
+    padding = [(0, 0), (0, strips * blocks * size - seq), (0, 0), (0, 0)]
+    segment_ids = jnp.pad(segment_ids, padding[:2])
+    k, v = (jnp.pad(x, padding).swapaxes(1, 2) for x in (k, v))
+    # The query heads that share a key head lie end to end in a block, as if they were more positions.
+    group = heads // k.shape[1]
+    q = jnp.pad(q * head_dim**-0.5, padding).reshape(rows, strips, blocks, size, -1, group, head_dim)
+    q = q.transpose(1, 2, 0, 4, 5, 3, 6).reshape(strips, blocks, rows, -1, group * size, head_dim)
+
+    def strip(index: int, queries: Array) -> Array:
+        end = (index + 1) * blocks * size
+        keys, values = k[:, :, :end], v[:, :, :end]
+
+        def block(part: tuple[Array, Array]) -> Array:
+            queries, start = part
+            own = lax.dynamic_slice_in_dim(segment_ids, start, size, axis=1)
+            earlier = start + jnp.arange(size)[:, None] >= jnp.arange(end)
+            visible = earlier & (own[:, :, None] == segment_ids[:, None, :end])
+            return _attend_block(precision, queries, keys, values, jnp.tile(visible, (1, group, 1))[:, None])
+
+        starts = (index * blocks + jnp.arange(blocks)) * size
+        if blocks == 1:
+            return block((queries[0], starts[0]))[None]
+        return lax.map(jax.checkpoint(block, prevent_cse=False), (queries, starts))  # type: ignore[no-any-return]
+
+    out = jnp.stack([strip(index, queries) for index, queries in enumerate(jnp.unstack(q))])
+    out = out.reshape(strips, blocks, rows, -1, group, size, head_dim).transpose(2, 0, 1, 5, 3, 4, 6)
+    return out.reshape(rows, -1, heads, head_dim)[:, :seq]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend_block(precision: Precision, q: Array, k: Array, v: Array, visible: Array) -> Array:
+    return _forward(precision, q, k, v, visible)[0]
+
+
+def _forward(precision: Precision, q: Array, k: Array, v: Array, visible: Array) -> tuple[Array, tuple[Array, ...]]:
+    """The weights are left unnormalized, since dividing the narrow result instead saves a pass over them."""
+    scores = jnp.where(visible, precision.einsum("bhqd,bhkd->bhqk", q, k), -jnp.inf)
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    share = 1 / weights.sum(axis=-1, keepdims=True)
+    out = precision.einsum("bhqk,bhkd->bhqd", weights, v) * share
+    return out.astype(q.dtype), (q, k, v, weights, share, out)
+
+
+def _backward(precision: Precision, kept: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
+    q, k, v, weights, share, out = kept
+    d_out = d_out * share
+    d_weights = precision.einsum("bhqd,bhkd->bhqk", d_out, v)
+    d_scores = weights * (d_weights - jnp.sum(d_out * out, axis=-1, keepdims=True))
+    d_q = precision.einsum("bhqk,bhkd->bhqd", d_scores, k)
+    d_k, d_v = precision.sum_of_outer(d_scores, q), precision.sum_of_outer(weights, d_out)
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+
+
+_attend_block.defvjp(_forward, _backward)
