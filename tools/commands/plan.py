@@ -1,0 +1,60 @@
+"""`longstride plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument
+
+
+def register(commands: Commands) -> None:
+    commands.root.command("plan")(plan)
+
+
+def plan(
+    source: ConfigArgument,
+    overrides: OverridesArgument = None,
+    measured: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Take measured figures from this run folder, not from the config's own."),
+    ] = None,
+    ignore_measured: Annotated[bool, typer.Option("--ignore-measured", help="Go by the config alone.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plot waste against save interval, as .png, .svg or .pdf.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Work out a run's compute, memory, storage, save interval and cost. Needs no devices and no corpus."""
+    from longstride.data.errors import InputError
+    from longstride.tools.console import print_json, print_table, printable
+    from longstride.tools.planner.inputs import Inputs
+    from longstride.tools.planner.measured import read_measurements
+    from longstride.tools.planner.misfits import misfits
+    from longstride.tools.planner.plan import make_plan
+    from longstride.tools.planner.tables import plan_tables
+    from longstride.tools.planner.workload import describe_workload, local_sources
+    from longstride.trainer.config_loader import load_config
+
+    if measured and ignore_measured:
+        raise InputError("Give --measured or --ignore-measured, not both.")
+    config, inputs = load_config(source, overrides or ()), Inputs()
+    measurements = {} if ignore_measured else read_measurements(measured or Path(config.run.dir))
+    if measured and not measurements:
+        raise InputError(
+            f"{measured} holds no measurements. Give the folder of a run that has trained, or of `doctor`."
+        )
+    workload = describe_workload(config, local_sources(config, inputs), inputs)
+    result = make_plan(config, workload, measurements, inputs)
+    warnings = inputs.warnings + misfits(config, result)
+    if plot:
+        from longstride.tools.planner.plot import write_plot
+
+        write_plot(result.saving, plot)
+    if as_json:
+        print_json(result.to_json() | {"warnings": warnings})
+        return
+    for table in plan_tables(config, result):
+        print_table(table.columns, table.rows, table.title)
+        print()
+    print(printable("\n".join(f"warning: {warning}" for warning in warnings)) or "Everything fits.")

@@ -1,0 +1,119 @@
+"""The cluster that a plan is for: as the config states it, as it was found, or the least that the mesh needs."""
+
+import math
+from dataclasses import dataclass
+
+from longstride.data.errors import InputError
+from longstride.tools.planner.inputs import Inputs
+from longstride.tools.planner.measured import Measurements, first
+from longstride.trainer.config import Config
+from longstride.trainer.devices.peaks import GPUS, find_gpu
+
+DEFAULT_GPU = "H100"
+DEFAULT_GPUS_PER_HOST = 8
+DEFAULT_PRICE = 2.5
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: str
+    hosts: int
+    devices: int
+    mesh: tuple[int, int, int]
+    """Data, fsdp and tensor."""
+    device_memory: float | None
+    peak_flops: float | None
+    hourly_cost: float
+
+
+def same_device(one: str, other: str) -> bool:
+    """Whether two names, such as `h100` and `NVIDIA H100 80GB HBM3`, mean the same device."""
+    if find_gpu(one) or find_gpu(other):
+        return find_gpu(one) == find_gpu(other)
+    return one.lower() in other.lower() or other.lower() in one.lower()
+
+
+def on_this_gpu(config: Config, measurements: Measurements, inputs: Inputs) -> Measurements:
+    """Only what was measured on the kind of device that the plan is for."""
+    gpu = config.cluster.gpu or next((figures.device_kind for figures in measurements.values()), DEFAULT_GPU)
+    kept = {origin: figures for origin, figures in measurements.items() if same_device(figures.device_kind, gpu)}
+    inputs.warnings += [
+        f"The figures of {origin} are not used: they are from {figures.device_kind}, and this plan is for {gpu}."
+        for origin, figures in measurements.items()
+        if origin not in kept
+    ]
+    return kept
+
+
+def describe_machine(config: Config, measurements: Measurements, inputs: Inputs) -> Machine:
+    cluster = config.cluster
+    found = next(((figures.device_kind, origin) for origin, figures in measurements.items()), None)
+    name = inputs.choose(
+        "GPU",
+        "",
+        measured=None if cluster.gpu else found,
+        stated=(cluster.gpu, "cluster.gpu"),
+        default=(DEFAULT_GPU, "default"),
+    )
+    hosts, devices = _count(config, measurements, inputs)
+    memory, peak = _ratings(config, name, measurements, inputs)
+    default_price = (0.0, "no GPU") if name == "cpu" else (DEFAULT_PRICE, "default")
+    price = inputs.choose(
+        "Price of a GPU-hour", "dollars", stated=(cluster.price, "cluster.price"), default=default_price
+    )
+    try:
+        mesh = config.mesh.shape(devices)
+    except InputError as error:
+        inputs.warnings.append(f"{str(error).splitlines()[0]} The figures are for fsdp={devices}.")
+        mesh = (1, devices, 1)
+    if mesh[2] > devices / hosts:
+        inputs.warnings.append(f"mesh.tensor ({mesh[2]}) spans hosts, so each layer's products wait for the network.")
+    return Machine(name, hosts, devices, mesh, memory, peak, price * devices)
+
+
+def _count(config: Config, measurements: Measurements, inputs: Inputs) -> tuple[int, int]:
+    """Hosts and devices."""
+    cluster, mesh = config.cluster, config.mesh
+    least = math.prod(size for size in (mesh.data, mesh.fsdp, mesh.tensor) if size != "auto")
+    found = first(measurements, "devices")
+    if found and not cluster.hosts and not cluster.gpus_per_host and found[0] % least == 0:
+        devices = inputs.measured("Devices", "count", int(found[0]), found[1])
+        usual = (math.ceil(devices / DEFAULT_GPUS_PER_HOST), f"{DEFAULT_GPUS_PER_HOST} devices a host")
+        return int(inputs.choose("Hosts", "count", measured=first(measurements, "hosts"), default=usual)), devices
+    usual = (
+        (DEFAULT_GPUS_PER_HOST, "default") if cluster.hosts else (math.gcd(least, DEFAULT_GPUS_PER_HOST), "the mesh")
+    )
+    per_host = inputs.choose(
+        "GPUs a host", "count", stated=(cluster.gpus_per_host, "cluster.gpus_per_host"), default=usual
+    )
+    hosts = inputs.choose(
+        "Hosts", "count", stated=(cluster.hosts, "cluster.hosts"), default=(math.ceil(least / per_host), "the mesh")
+    )
+    return hosts, hosts * per_host
+
+
+def _ratings(
+    config: Config, name: str, measurements: Measurements, inputs: Inputs
+) -> tuple[float | None, float | None]:
+    """A device's memory and its peak rate. A device with no data sheet is rated by its matrix product."""
+    cluster, gpu, dtype = config.cluster, find_gpu(name), config.model.compute_dtype
+    if gpu is None and cluster.gpu_tflops is None and not measurements:
+        raise InputError(
+            f"cluster.gpu: {name!r} is not one of {', '.join(GPUS)}.\n"
+            "For another device, also give cluster.gpu_tflops and cluster.gpu_memory."
+        )
+    memory: float | None = inputs.choose(
+        "Memory of a device",
+        "bytes",
+        measured=first(measurements, "device_memory"),
+        stated=(cluster.gpu_memory, "cluster.gpu_memory"),
+        default=(gpu.memory, "data sheet") if gpu else (None, "not known"),
+    )
+    peak: float | None = inputs.choose(
+        f"Peak rate in {dtype}",
+        "flop/s",
+        measured=None if gpu or cluster.gpu_tflops else first(measurements, "matmul_flops"),
+        stated=(cluster.gpu_tflops and cluster.gpu_tflops * 1e12, "cluster.gpu_tflops"),
+        default=(gpu.peak(dtype), "data sheet") if gpu else (None, "not known"),
+    )
+    return memory, peak

@@ -1,0 +1,95 @@
+"""A run's compute, memory, storage and cost, from its config and whatever has been measured. Imports no JAX."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from longstride.tools.planner.inputs import Input, Inputs
+from longstride.tools.planner.machine import Machine, describe_machine, on_this_gpu
+from longstride.tools.planner.measured import Measurements
+from longstride.tools.planner.memory import Memory, checkpoint_bytes, estimate_memory
+from longstride.tools.planner.saving import Saving, Store, choose_save_times, compare_saving
+from longstride.tools.planner.storage import CUSTOMARY_BYTES, Footprint, Reading, plan_footprint, plan_reading
+from longstride.tools.planner.timing import DAY, Timing, choose_timing
+from longstride.tools.planner.workload import Workload
+from longstride.trainer.config import Config
+from longstride.trainer.model.size import parameter_count
+
+_CUSTOMARY_STATE_BYTES = CUSTOMARY_BYTES + 2
+
+
+@dataclass(frozen=True)
+class Compute:
+    tokens_per_parameter: float
+    flops_6nd: float
+    flops: float
+    """With attention, and without the embedding's look-up. MFU counts these."""
+    device_flops: float
+    """A second, while training."""
+    mfu: float | None
+    tokens_per_second: float
+    device_flops_for_deadline: float | None
+    """By 6ND, with no downtime."""
+    days: float
+    cost: float
+    customary_state_bytes: int
+    """A customary checkpoint and bfloat16 gradients."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    workload: Workload
+    machine: Machine
+    store: Store
+    timing: Timing
+    compute: Compute
+    memory: Memory
+    reading: Reading
+    ours: Footprint
+    customary: Footprint
+    saving: Saving
+    inputs: list[Input]
+
+    def to_json(self) -> dict[str, Any]:
+        headline = {"corpus_bytes": self.reading.corpus_bytes, "checkpoint_bytes": self.ours.checkpoint_bytes}
+        return headline | asdict(self)
+
+
+def make_plan(config: Config, workload: Workload, measurements: Measurements, inputs: Inputs) -> Plan:
+    measurements = on_this_gpu(config, measurements, inputs)
+    machine = describe_machine(config, measurements, inputs)
+    parameters, size = parameter_count(config.model), checkpoint_bytes(config)
+    store, times = choose_save_times(config, workload, machine, size, measurements, inputs)
+    timing = choose_timing(config, workload, machine, times.asynchronous(), measurements, inputs)
+    compute = _compute(config, parameters, workload, machine, timing)
+    return Plan(
+        parameters=parameters,
+        workload=workload,
+        machine=machine,
+        store=store,
+        timing=timing,
+        compute=compute,
+        memory=estimate_memory(config, machine, workload.shapes),
+        reading=plan_reading(config, workload, timing, machine.hosts, size),
+        ours=plan_footprint(config, workload, timing, size, store.write_rate),
+        customary=plan_footprint(config, workload, timing, CUSTOMARY_BYTES * parameters, store.write_rate),
+        saving=compare_saving(times, store, timing, size, compute.cost),
+        inputs=inputs.chosen,
+    )
+
+
+def _compute(config: Config, parameters: int, workload: Workload, machine: Machine, timing: Timing) -> Compute:
+    deadline, flops_6nd = config.cluster.deadline, 6.0 * parameters * workload.tokens
+    device_flops = workload.flops / machine.devices / timing.training_seconds
+    return Compute(
+        tokens_per_parameter=workload.tokens / parameters,
+        flops_6nd=flops_6nd,
+        flops=workload.flops,
+        device_flops=device_flops,
+        mfu=machine.peak_flops and device_flops / machine.peak_flops,
+        tokens_per_second=workload.tokens / timing.training_seconds,
+        device_flops_for_deadline=deadline and flops_6nd / machine.devices / deadline,
+        days=timing.wall_seconds / DAY,
+        cost=machine.hourly_cost * timing.wall_seconds / 3600,
+        customary_state_bytes=_CUSTOMARY_STATE_BYTES * parameters,
+    )

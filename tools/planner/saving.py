@@ -1,0 +1,143 @@
+"""The price of a save on one cluster, and the ways of saving side by side."""
+
+from dataclasses import dataclass
+
+from longstride.data.units import format_bytes, format_seconds
+from longstride.tools.planner.inputs import Inputs
+from longstride.tools.planner.machine import Machine
+from longstride.tools.planner.measured import Measurements, first
+from longstride.tools.planner.storage import acceptance_target, cold_start_rate, write_rate_needed
+from longstride.tools.planner.timing import Timing, count_saves
+from longstride.tools.planner.waste import SaveModel, SaveTimes
+from longstride.tools.planner.workload import Workload
+from longstride.trainer.config import Config
+
+DEFAULT_RATE = 1e9
+STORE_FACTORS = (2, 4, 10)
+_COPY_RATE = 10e9
+"""From a device to its host."""
+_SAVE_OVERHEAD = 1.0
+
+
+@dataclass(frozen=True)
+class Store:
+    read_rate: float
+    write_rate: float
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A way of saving at an interval. A cost is the wasted share of the planned run's bill."""
+
+    stall: float
+    interval: float
+    first_order_waste: float
+    first_order_cost: float
+    waste: float
+    cost: float
+    written_a_day: float
+
+
+@dataclass(frozen=True)
+class FasterStore:
+    """Dollars saved by a store that is so many times faster, with both at their best interval."""
+
+    factor: float
+    write_rate: float
+    synchronous: float
+    asynchronous: float
+
+
+@dataclass(frozen=True)
+class Saving:
+    times: SaveTimes
+    configured: Strategy
+    asynchronous: Strategy
+    synchronous: Strategy
+    faster_stores: list[FasterStore]
+
+
+def choose_save_times(
+    config: Config, workload: Workload, machine: Machine, size: int, measurements: Measurements, inputs: Inputs
+) -> tuple[Store, SaveTimes]:
+    cluster, timed = config.cluster, _of_this_size(measurements, size, inputs)
+    usual = "default: the target, or 1 GB/s"
+    read_rate = inputs.choose(
+        "Read rate",
+        "bytes/s",
+        measured=first(measurements, "read_rate"),
+        stated=(cluster.storage.read, "cluster.storage.read"),
+        default=(max(acceptance_target(cold_start_rate(config, workload, size)), DEFAULT_RATE), usual),
+    )
+    written = first(timed, "write_seconds")
+    write_rate = inputs.choose(
+        "Write rate",
+        "bytes/s",
+        measured=written and (size / written[0], written[1]),
+        stated=(cluster.storage.write, "cluster.storage.write"),
+        default=(max(acceptance_target(write_rate_needed(config, size)), DEFAULT_RATE), usual),
+    )
+    stall = inputs.choose(
+        "Stall of a save",
+        "seconds",
+        measured=first(timed, "save_stall_seconds"),
+        stated=(cluster.save_stall, "cluster.save_stall"),
+        default=(_SAVE_OVERHEAD + size / machine.devices / _COPY_RATE, "default: 1 s and a copy at 10 GB/s a device"),
+    )
+    write, read = size / write_rate, size / read_rate
+    usable = inputs.choose(
+        "Until a save is usable",
+        "seconds",
+        measured=first(timed, "save_seconds"),
+        default=(write + read, "a write and a read"),
+    )
+    restore = inputs.choose("Restore", "seconds", measured=first(timed, "restore_seconds"), default=(read, "a read"))
+    restart = inputs.assumed("Restart", "seconds", cluster.restart, "cluster.restart")
+    write = min(write, usable)
+    times = SaveTimes(stall, write, usable - write, restore, restart, _choose_mtbf(config, machine.devices, inputs))
+    return Store(read_rate, write_rate), times
+
+
+def compare_saving(times: SaveTimes, store: Store, timing: Timing, size: int, bill: float) -> Saving:
+    def at(model: SaveModel, interval: float) -> Strategy:
+        first_order, waste = model.first_order_waste(interval), 1 - model.goodput(interval)
+        _, saves_a_day = count_saves(model, interval, timing.training_seconds)
+        return Strategy(model.stall, interval, first_order, first_order * bill, waste, waste * bill, size * saves_a_day)
+
+    def best(model: SaveModel) -> Strategy:
+        return at(model, min(model.best_interval, timing.training_seconds))
+
+    def faster(factor: float) -> FasterStore:
+        then = times.faster(factor)
+        savings = synchronous.cost - best(then.synchronous()).cost, asynchronous.cost - best(then.asynchronous()).cost
+        return FasterStore(factor, factor * store.write_rate, *savings)
+
+    synchronous, asynchronous = best(times.synchronous()), best(times.asynchronous())
+    configured = at(times.asynchronous(), timing.interval)
+    return Saving(times, configured, asynchronous, synchronous, [faster(factor) for factor in STORE_FACTORS])
+
+
+def _of_this_size(measurements: Measurements, size: int, inputs: Inputs) -> Measurements:
+    """A small checkpoint's times are mostly latency, so they say little about a large one's."""
+    kept = {}
+    for origin, figures in measurements.items():
+        if figures.checkpoint_bytes is None:
+            continue
+        if 0.8 <= figures.checkpoint_bytes / size <= 1.25:
+            kept[origin] = figures
+        else:
+            inputs.warnings.append(
+                f"The save times of {origin} are not used: they are for a checkpoint of "
+                f"{format_bytes(figures.checkpoint_bytes)}, and this run's has {format_bytes(size)}."
+            )
+    return kept
+
+
+def _choose_mtbf(config: Config, devices: int, inputs: Inputs) -> float:
+    name, record = "Mean time between failures", config.cluster.failures
+    if record is None:
+        mtbf = max(config.checkpoint.mean_time_between_failures, 0.001)
+        return inputs.assumed(name, "seconds", mtbf, "checkpoint.mean_time_between_failures; or set cluster.failures")
+    gpus = record.gpus or devices
+    origin = f"cluster.failures: {record.count:,} in {format_seconds(record.time)} on {gpus:,} GPUs"
+    return inputs.assumed(name, "seconds", record.time / record.count * gpus / devices, origin)

@@ -1,0 +1,86 @@
+"""How long a run takes: its pace, and then the saves and failures on top."""
+
+import math
+from dataclasses import dataclass
+
+from longstride.tools.planner.inputs import Inputs
+from longstride.tools.planner.machine import Machine
+from longstride.tools.planner.measured import Measurements, first
+from longstride.tools.planner.waste import SaveModel
+from longstride.tools.planner.workload import Workload
+from longstride.trainer.config import Config
+
+DAY = 86400.0
+DEFAULT_MFU = 0.4
+SHORTEST_DEFAULT_STEP = 0.05
+"""A small model does not reach the default MFU, since its step is mostly overhead."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    training_seconds: float
+    """With no save and no failure."""
+    step_seconds: float
+    interval: float
+    """The training time between two saves, as `checkpoint.every` has it."""
+    saves: int
+    saves_a_day: float
+    wall_seconds: float
+
+
+def choose_timing(
+    config: Config, workload: Workload, machine: Machine, saving: SaveModel, measurements: Measurements, inputs: Inputs
+) -> Timing:
+    """At a measured pace, else at the stated MFU, else just within the deadline, else at a usual pace."""
+    cluster, flops = config.cluster, workload.flops / machine.devices
+    peak = machine.peak_flops
+    if measured := first(measurements, "model_flops"):
+        seconds = flops / measured[0]
+        inputs.choose(
+            "Pace of a device", "flop/s", measured=measured, stated=(cluster.mfu, "cluster.mfu"), default=measured
+        )
+    elif cluster.mfu and peak:
+        seconds = flops / peak / inputs.assumed("MFU", "share", cluster.mfu, "cluster.mfu")
+    elif cluster.deadline:
+        seconds = _training_time_within(cluster.deadline, config, workload, saving)
+        inputs.assumed("Pace of a device", "flop/s", flops / seconds, "just meets cluster.deadline; or set cluster.mfu")
+    elif peak and flops / peak / DEFAULT_MFU >= SHORTEST_DEFAULT_STEP * workload.steps:
+        seconds = flops / peak / inputs.assumed("MFU", "share", DEFAULT_MFU, "default; set cluster.mfu")
+    else:
+        origin = "default for a small model; set cluster.mfu"
+        seconds = workload.steps * inputs.assumed("Time of a step", "seconds", SHORTEST_DEFAULT_STEP, origin)
+    return time_run(config, workload, saving, seconds)
+
+
+def time_run(config: Config, workload: Workload, saving: SaveModel, training_seconds: float) -> Timing:
+    every, step_seconds = config.checkpoint.every, training_seconds / workload.steps
+    if every == "auto":
+        asked = saving.best_interval
+    elif every == "never":
+        asked = training_seconds
+    else:
+        seconds_in = {"seconds": 0.001, "steps": step_seconds, "tokens": training_seconds / workload.tokens}
+        asked = every.amount * seconds_in[every.unit]
+    interval = min(max(asked, step_seconds), training_seconds)
+    saves, saves_a_day = count_saves(saving, interval, training_seconds)
+    return Timing(
+        training_seconds, step_seconds, interval, saves, saves_a_day, training_seconds / saving.goodput(interval)
+    )
+
+
+def count_saves(saving: SaveModel, interval: float, training_seconds: float) -> tuple[int, float]:
+    """In the whole run, and in a day with no failure."""
+    saves = math.ceil(round(training_seconds / interval, 6))
+    return saves, min(saves, DAY / max(interval, saving.busy))
+
+
+def _training_time_within(deadline: float, config: Config, workload: Workload, saving: SaveModel) -> float:
+    """By bisection, since an interval in steps or tokens makes the waste depend on the pace."""
+    low, high = deadline * 1e-6, deadline
+    for _ in range(60):
+        middle = (low + high) / 2
+        if time_run(config, workload, saving, middle).wall_seconds <= deadline:
+            low = middle
+        else:
+            high = middle
+    return low
