@@ -1,0 +1,81 @@
+"""`longstride doctor`."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Annotated
+
+import typer
+
+from longstride.data.errors import CheckFailedError, InputError
+from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument, print_json, print_table
+from longstride.tools.doctor.findings import Finding, Visit
+from longstride.tools.launch.options import LaunchOptions, with_launch_options
+
+_MAX_SECONDS = 600
+
+
+def register(commands: Commands) -> None:
+    commands.root.command()(doctor)
+
+
+@with_launch_options
+def doctor(
+    source: ConfigArgument,
+    overrides: OverridesArgument = None,
+    seconds: Annotated[float, typer.Option(metavar="N", help="How long each test of reading may go on.")] = 30,
+    quick: Annotated[bool, typer.Option("--quick", help="Check the hosts, and leave out the storage test.")] = False,
+    as_json: JsonOption = False,
+    dispatched: Annotated[str | None, typer.Option("--visit", hidden=True)] = None,
+    *,
+    options: LaunchOptions,
+) -> None:
+    """Test a cluster and its storage against the run's plan, before paying for the run."""
+    from longstride.tools.doctor.dispatch import dispatch, hand_back
+    from longstride.trainer.cluster.place import find_place
+    from longstride.trainer.config_loader import load_config
+    from longstride.trainer.devices.setup import prepare_process
+
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise InputError(f"--seconds must be above 0 and at most {_MAX_SECONDS}, but it is {seconds:g}.")
+    if dispatched is not None and not dispatched.isalnum():
+        raise InputError("--visit is for the doctor's own use.")
+    config, visit = load_config(source, overrides or ()), Visit(seconds, quick)
+    visit = replace(visit, name=dispatched or visit.name)
+    with _interrupted_by_sigterm():
+        if options.given:
+            findings = dispatch(config, visit, options)
+        else:
+            prepare_process(config)
+            from longstride.tools.doctor.examination import examine
+
+            findings = examine(config, visit)
+
+    failed = [finding for finding in findings if finding.status == "failed"]
+    if options.given or find_place(os.environ).rank == 0:
+        if dispatched:
+            hand_back(config, visit, findings)
+        elif as_json:
+            print_json({"passed": not failed, "checks": [asdict(finding) for finding in findings]})
+        else:
+            _print(findings, passed=not failed)
+    if failed:
+        raise CheckFailedError("\n".join(f"{finding.name}: {finding.detail}" for finding in failed))
+
+
+def _print(findings: list[Finding], passed: bool) -> None:
+    rows = [[f.name, f.status.upper() if f.status == "failed" else f.status, f.detail] for f in findings]
+    print_table(["Check", "Result", ""], rows)
+    print("\nPassed." if passed else "\nFailed.", flush=True)
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """So that the scratch folders are removed, as after Ctrl-C."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,151 @@
+"""The storage acceptance test: the run's own code against the targets of its plan."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from longstride.data.catalog import Catalog, open_catalog
+from longstride.data.pipeline import Loader
+from longstride.data.recipe import Recipe, build_recipe
+from longstride.data.units import format_bytes, format_count
+from longstride.tools.doctor.bulk_read import check_bulk_read
+from longstride.tools.doctor.checklist import Checklist
+from longstride.tools.doctor.checkpoints import check_restore, check_save, filled_state
+from longstride.tools.doctor.cold_fill import OpenLoader, check_cold_fill, reading_meanwhile
+from longstride.tools.doctor.findings import Finding, Visit, verdict
+from longstride.tools.doctor.places import TEST_SAVES, check_space
+from longstride.tools.doctor.scratch import scratch_folder, scratch_path
+from longstride.tools.planner.inputs import Inputs
+from longstride.tools.planner.measured import Figures, read_run, write_doctor_figures
+from longstride.tools.planner.memory import estimate_memory
+from longstride.tools.planner.plan import Plan, make_plan
+from longstride.tools.planner.workload import describe_workload
+from longstride.trainer.cluster.peers import Peers
+from longstride.trainer.config import Config
+from longstride.trainer.devices.fit import fit_problems
+from longstride.trainer.devices.mesh import build_mesh
+from longstride.trainer.feed import local_rows
+
+
+class Acceptance:
+    """It follows the checks of the hosts, and takes their findings from the checklist."""
+
+    def __init__(self, config: Config, visit: Visit, peers: Peers, checklist: Checklist) -> None:
+        self._config, self._visit, self._peers, self._checklist = config, visit, peers, checklist
+        self._run_dir = Path(config.run.dir)
+        self._scratch = scratch_path(self._run_dir, visit.name)
+        self._catalog: Catalog | None = None
+
+    def run(self) -> None:
+        checks = self._checklist
+        checks.run("corpus", self._open_corpus, deadline="start")
+        checks.run("fit", self._check_fit, deadline="start")
+        checks.run("free space", lambda: check_space(self._peers, self._config, self._plan), deadline="save")
+        checks.run("bulk read", self._read_in_bulk, deadline="restore", needs=["corpus"])
+        checks.run("cold fill", self._fill_caches, deadline="restore", needs=["corpus", "fit"])
+        checks.run("save", self._save, deadline="finish", needs=["run folder", "fit"])
+        if "save_seconds" in checks.figures():
+            checks.run(
+                "restore",
+                lambda: check_restore(self._peers, self._config, self._mesh, self._scratch),
+                deadline="restore",
+            )
+        else:
+            checks.skip("restore", "No checkpoint was saved.")
+        checks.run("figures", self._keep_figures, deadline="save", needs=["run folder"])
+
+    @cached_property
+    def _plan(self) -> Plan:
+        """For the devices as they were found, and at the run's own pace if it has trained before."""
+        earlier = self._peers.from_leader(
+            "reading the run's pace", lambda: (run := read_run(self._run_dir)) and run.model_dump()
+        )
+        measurements = {"doctor": self._figures()} | ({"run": Figures(**earlier)} if earlier else {})
+        workload = describe_workload(self._config, self._catalog.sources if self._catalog else {}, Inputs())
+        return make_plan(self._config, workload, measurements, Inputs())
+
+    @cached_property
+    def _mesh(self) -> Mesh:
+        return build_mesh(self._config.mesh)
+
+    def _figures(self) -> Figures:
+        return Figures.model_validate(self._checklist.figures())
+
+    def _open_corpus(self) -> Finding:
+        data, vocab_size = self._config.data, self._config.model.vocab_size
+        if not data.sources:
+            return Finding("corpus", "skipped", "data.sources is empty.")
+        described = self._peers.from_leader("opening the corpus", lambda: open_catalog(data, vocab_size).to_json())
+        self._catalog = Catalog.from_json(described)
+        sources = self._catalog.sources.values()
+        tokens, shards = sum(source.tokens for source in sources), sum(len(source.shards) for source in sources)
+        return Finding("corpus", "ok", f"{format_count(tokens)} tokens in {shards:,} shards.")
+
+    def _check_fit(self) -> Finding:
+        """The memory of a step is an estimate, so only a state and gradients that cannot fit are a failure."""
+        found, shapes = self._figures(), self._plan.workload.shapes
+        sizes = self._config.mesh.shape(found.devices)
+        machine = replace(self._plan.machine, mesh=sizes, device_memory=found.device_memory)
+        memory = estimate_memory(self._config, machine, shapes)
+        failures, available = fit_problems(self._config, sizes, shapes), memory.available or 0
+        if memory.state + memory.gradients > available:
+            failures.append(f"The state and its gradients alone need {format_bytes(memory.state + memory.gradients)}.")
+        return verdict(
+            "fit",
+            f"On a mesh of {' x '.join(map(str, sizes))}, a device needs about {format_bytes(memory.total)} "
+            f"of its {format_bytes(available)}.",
+            failures=failures,
+            warnings=[] if memory.fits else ["A step may run out of memory. See: longstride plan"],
+        )
+
+    def _read_in_bulk(self) -> Finding:
+        assert self._catalog is not None
+        target = self._plan.reading.target_rate
+        return check_bulk_read(self._peers, self._config.data, self._catalog, target, self._visit.seconds)
+
+    def _fill_caches(self) -> Finding:
+        assert self._catalog is not None
+        recipe, limit = self._recipe(self._catalog), self._config.cluster.targets.load
+        with self._cold_loader(self._catalog) as open_loader:
+            return check_cold_fill(
+                self._peers, open_loader, recipe, self._catalog, self._plan, limit, self._visit.seconds
+            )
+
+    def _save(self) -> Finding:
+        needed = TEST_SAVES * self._plan.ours.checkpoint_bytes
+        if self._checklist.figures().get("free_bytes", needed) < needed:
+            return Finding("save", "failed", f"The test needs {format_bytes(needed)} free in {self._run_dir}.")
+        state = filled_state(self._config, self._mesh)
+        with contextlib.ExitStack() as reading:
+            if self._catalog and "rows_per_second" in self._checklist.figures():
+                open_loader = reading.enter_context(self._cold_loader(self._catalog))
+                reading.enter_context(reading_meanwhile(self._peers, open_loader, self._plan))
+            return check_save(self._peers, self._config, self._plan, state, self._scratch)
+
+    def _keep_figures(self) -> Finding:
+        path = self._peers.from_leader(
+            "keeping the figures", lambda: str(write_doctor_figures(self._run_dir, self._figures()))
+        )
+        return Finding("figures", "ok", f"Saved in {path}, for `longstride plan` and `checkpoint.every: auto`.")
+
+    def _recipe(self, catalog: Catalog) -> Recipe:
+        config = self._config
+        return build_recipe(config.data, catalog, seed=config.run.seed, batch_size=config.train.batch_size)
+
+    @contextlib.contextmanager
+    def _cold_loader(self, catalog: Catalog) -> Iterator[OpenLoader]:
+        """Its cache is a new folder inside the real one, which stays as it is."""
+        data = self._config.data
+        with contextlib.ExitStack() as cleanup:
+            if data.cache.dir:
+                real, visit = Path(data.cache.dir), self._visit.name
+                self._peers.together("making a cache", lambda: cleanup.enter_context(scratch_folder(real, visit)))
+                cache = data.cache.model_copy(update={"dir": str(scratch_path(real, visit))})
+                data = data.model_copy(update={"cache": cache})
+            vocab_size, rows = self._config.model.vocab_size, partial(local_rows, self._mesh)
+            yield partial(Loader, self._recipe(catalog), catalog, data, vocab_size=vocab_size, rows=rows)
+            self._peers.together("closing the loaders")

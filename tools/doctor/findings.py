@@ -1,0 +1,42 @@
+"""What the doctor is asked, and what it reports."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+_MAX_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One run of the doctor."""
+
+    seconds: float
+    """How long each test of reading goes on."""
+    quick: bool
+    """Check the hosts, and leave out the storage test."""
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    """The same on all ranks. Its scratch folders are named after it."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Status
+    detail: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def verdict(
+    name: str, summary: str, *, failures: list[str], warnings: list[str] | None = None, **figures: Any
+) -> Finding:
+    """The summary, and then the first few things that are wrong. `figures` has them all."""
+    status: Status = "failed" if failures else "warning" if warnings else "ok"
+    problems = failures + (warnings or [])
+    more = [f"And {len(problems) - _MAX_NAMED:,} more."] if len(problems) > _MAX_NAMED else []
+    return Finding(name, status, "\n".join([summary, *problems[:_MAX_NAMED], *more]), figures)
+
+
+def who(record: dict[str, Any]) -> str:
+    return f"Rank {record['rank']} on {record['host']}"

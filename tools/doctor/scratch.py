@@ -1,0 +1,44 @@
+"""The folders that the doctor works in. Each has a name that is new, so removing it removes nothing else."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from longstride.data.errors import FaultError
+
+log = logging.getLogger(__name__)
+PREFIX = ".doctor-"
+
+
+def scratch_path(parent: Path, visit: str) -> Path:
+    return parent / f"{PREFIX}{visit}"
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path, visit: str) -> Iterator[Path]:
+    """Afterwards the folder is gone, and so are those above it that were made for it and are still empty."""
+    folder, made = scratch_path(parent, visit), [above for above in (parent, *parent.parents) if not above.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FaultError(f"{parent} cannot be written: {error.strerror}.") from error
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():
+            log.warning("%s could not be removed. Nothing in it is needed.", folder)
+        for above in made:
+            with contextlib.suppress(OSError):
+                above.rmdir()
+
+
+def others_beside(folder: Path) -> list[str]:
+    """Warnings of scratch folders that are not ours. Another doctor may be at work in them, so they are left alone."""
+    return [
+        f"{other} is another doctor's. If none is running, remove it."
+        for other in sorted(folder.parent.glob(f"{PREFIX}*"))
+        if other != folder
+    ]
