@@ -47,4 +47,6 @@ class Subject:
 
 def _on_devices(array: np.ndarray, rows: int, sharding: NamedSharding) -> jax.Array:
     origins = np.arange(rows) % len(array)
-    return jax.make_array_from_callback((rows, *array.shape[1:]), sharding, lambda index: array[origins[index[0]]])
+    return jax.make_array_from_callback(
+        (rows, *array.shape[1:]), sharding, lambda index: array[origins[(index or ())[:1]]]
+    )

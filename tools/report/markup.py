@@ -8,7 +8,7 @@ from longstride.tools.console import printable
 Content = Element | str
 
 
-def tag(name: str, *children: Content, **attributes: str) -> Element:
+def tag(name: str, /, *children: Content, **attributes: str) -> Element:
     """An element. A trailing underscore, as in `class_`, is dropped from an attribute's name, and others are dashes."""
     element = Element(name, {key.rstrip("_").replace("_", "-"): printable(text) for key, text in attributes.items()})
     for child in children:

@@ -64,7 +64,7 @@ def happenings(events: Sequence[Record]) -> list[Happening]:
         if name in ("start", "stop", "attempt_failed"):
             starts, is_running = starts + (name == "start"), name == "start"
         if name in ("start", "save", "ledger"):
-            reached, last_sign = step, event.get("until", event["time"])
+            reached, last_sign = step, float(event.get("until") or event["time"])
     return sorted(found, key=lambda happening: happening.time)
 
 

@@ -100,7 +100,7 @@ def _row_totals(model: ModelConfig, mesh: Mesh, params: Params, batch: Batch, by
 
 
 def _batch_size(config: Config, mesh: Mesh) -> int:
-    parts = mesh.shape["data"] * mesh.shape["fsdp"]
+    parts: int = mesh.shape["data"] * mesh.shape["fsdp"]
     if (wanted := config.eval.batch_size) is None:
         return -(-config.train.batch_size // config.train.microbatches // parts) * parts
     if wanted % parts:
