@@ -1,5 +1,6 @@
 """The whole config of a run. Each component's section is defined beside the component. Imports no JAX."""
 
+from pathlib import PurePath
 from typing import Self
 
 from pydantic import Field, field_validator, model_validator
@@ -66,3 +67,12 @@ class Config(Section):
     launch: LaunchConfig = Field(default_factory=LaunchConfig)
     divergence: DivergenceConfig = Field(default_factory=DivergenceConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        archive = self.checkpoint.archive.path
+        if archive is not None and PurePath(archive).is_relative_to(self.run.dir):
+            raise ValueError("checkpoint.archive.path is inside run.dir, so the two would be lost together")
+        if self.divergence.rewind and self.checkpoint.keep < 2:
+            raise ValueError("divergence.rewind needs checkpoint.keep of 2 or more: the newest step may have diverged")
+        return self

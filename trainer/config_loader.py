@@ -158,7 +158,8 @@ def _explain(root: type[BaseModel], details: ErrorDetails) -> str:
     elif details["type"] in ("model_type", "dict_type"):
         message = "this must be a group of keys, like {name: value}"
     else:
-        got = "nothing" if details["input"] is None else repr(details["input"])[:80]
+        value = details["input"]  # A group is not spelt out, since it may hold a credential.
+        got = "nothing" if value is None else "a group" if isinstance(value, dict | list) else repr(value)[:80]
         message = f"{details['msg'].replace('Input should', 'this should').split(', unable')[0]}, but it is {got}"
     end = "" if message.endswith("?") else "."
     return f"{key}: {message}{end}" if key else f"{message}{end}"

@@ -1,6 +1,7 @@
 """The JSON Lines files of a run folder, and `events.jsonl`, which tells a run's story across restarts."""
 
 import json
+import logging
 import math
 import os
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+log = logging.getLogger(__name__)
 EVENTS_FILE = "events.jsonl"
 Record = dict[str, Any]
 
@@ -19,8 +21,12 @@ class Events:
         self._path = None if run_dir is None else run_dir / EVENTS_FILE
 
     def write(self, event: str, **fields: Any) -> None:
-        if self._path is not None:
+        if self._path is None:
+            return
+        try:
             append_record(self._path, {"event": event, "time": time.time(), **fields})
+        except OSError as error:  # A full disk must not stop the run, nor hide the event that tells of it.
+            log.warning("The event %s could not be written to %s: %s", event, self._path, error.strerror)
 
 
 def read_events(run_dir: Path) -> list[Record]:

@@ -1,6 +1,7 @@
 """Copies verified steps to the archive in the background. An archive that is down delays only the copies."""
 
 import contextlib
+import functools
 import logging
 import math
 import threading
@@ -78,12 +79,13 @@ class Archiver:
         while job := self._peers.from_leader("choose a step to archive", self._next):
             stored, started = StoredStep.from_json(Folder(job["location"]), job["step"]), time.monotonic()
             try:
-                if not self._peers.from_leader("prepare the archive", lambda: self._is_there(stored)):  # noqa: B023
+                is_there = self._peers.from_leader("prepare the archive", functools.partial(self._is_there, stored))
+                if not is_there:
                     copy_step(stored, self._archive.folder_for(stored), self._peers)
             except Exception as error:
                 self._failed(stored, error)
             else:
-                self._succeeded(stored, time.monotonic() - started)
+                self._succeeded(stored, None if is_there else time.monotonic() - started)
 
     def _next(self) -> dict[str, Any] | None:
         assert self._keeper is not None
@@ -114,12 +116,13 @@ class Archiver:
                 self._archive.set_aside(target)
         return False
 
-    def _succeeded(self, stored: StoredStep, seconds: float) -> None:
+    def _succeeded(self, stored: StoredStep, seconds: float | None) -> None:
         if self._keeper is None:
             return
         self._failures = 0
-        self._events.write("archived", step=stored.step, seconds=seconds)
-        log.info("Step %d is archived and checked (%s).", stored.step, format_seconds(seconds))
+        if seconds is not None:
+            self._events.write("archived", step=stored.step, seconds=seconds)
+            log.info("Step %d is archived and checked (%s).", stored.step, format_seconds(seconds))
         self._waiting.pop(0)
         try:
             self._keeper.prune_archive()

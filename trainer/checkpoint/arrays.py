@@ -36,7 +36,7 @@ def start_writing(folder: Path, arrays: Mapping[str, jax.Array]) -> Callable[[],
 
 def finish_writing(folder: Path) -> None:
     """Merge the processes' indexes. One process does this, after all have written."""
-    _handler().finalize(epath.Path(folder))
+    _handler().finalize(folder)  # Not an epath, whose glob finds nothing below a name with brackets in it.
 
 
 def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:

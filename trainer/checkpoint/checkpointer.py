@@ -93,7 +93,7 @@ class Checkpointer:
 
         With `skip_to`, the lineage records that the data up to that step is to be jumped over.
         """
-        self._join_save()
+        self.join()
         search = Search(self._store, self._keeper, self._peers, self._events, target, accept)
         restored = search.newest(steps, self._config.archive.options)
         if restored is None and (0 not in steps or search.damaged or self.lineage.parent):
@@ -116,7 +116,7 @@ class Checkpointer:
         been reported and this one is tried all the same. If its state was unfit to save, that is raised here.
         """
         asked = time.monotonic()
-        self._join_save()
+        self.join()
         self.raise_if_unfit()
         if self.newest is not None and step <= self.newest.step:
             raise InputError(f"Step {step} cannot be saved after step {self.newest.step}.")
@@ -143,16 +143,21 @@ class Checkpointer:
         if self.failure is not None and self.state_is_unfit:
             raise self.failure
 
+    def join(self) -> None:
+        """Wait until no save is in flight, however the last one ended."""
+        if self._in_flight is not None:
+            self._in_flight.result()
+
     def wait(self) -> None:
         """Wait until the last save is sealed. Raise if it failed."""
-        self._join_save()
+        self.join()
         self.raise_if_unfit()
         if self.failure is not None:
             raise FaultError(f"The last checkpoint could not be saved: {_describe(self.failure)}") from self.failure
 
     def archive_newest(self) -> None:
         """Make sure that the archive has the newest step, whatever its cadence says, and wait for all copies."""
-        self._join_save()
+        self.join()
         if self._archiver is not None:
             self._archiver.add(*filter(None, [self.newest]))
             self._archiver.finish(self._config.archive.patience, self.newest)
@@ -248,10 +253,6 @@ class Checkpointer:
         self._archived_at = max([self._archived_at, *(listed.sealed_at or 0 for listed in archived + meant)])
         newest = max((listed.step for listed in archived), default=-1)
         return [listed.stored for listed in meant if listed.stored and listed.step > newest]
-
-    def _join_save(self) -> None:
-        if self._in_flight is not None:
-            self._in_flight.result()
 
     def _agreed_lineage(self) -> Lineage:
         return Lineage.from_json(self._peers.from_leader("share the lineage", lambda: self._leader().lineage.to_json()))

@@ -17,7 +17,7 @@ from longstride.data.errors import InputError
 from longstride.data.storage import retrying
 from longstride.data.units import format_bytes
 from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import (
     ARRAYS_FOLDER,
@@ -31,8 +31,6 @@ from longstride.trainer.checkpoint.stored import (
 )
 from longstride.trainer.cluster.peers import Peers
 
-READ_PATIENCE = 10.0
-"""Seconds for which a failing read is tried again."""
 _THREADS = 4
 _PROCESS_PREFIX = "ocdbt.process_"
 T = TypeVar("T")

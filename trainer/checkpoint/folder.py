@@ -11,6 +11,8 @@ from longstride.data import durable
 from longstride.data.schema import is_url
 from longstride.data.storage import open_location
 
+READ_PATIENCE = 10.0
+"""Seconds for which a failing read is tried again."""
 _BLOCK_BYTES = 4 << 20
 # These have no folders, and asking them for one creates a bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "az")

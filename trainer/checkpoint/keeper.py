@@ -13,8 +13,7 @@ from longstride.data.errors import FaultError, InputError, LongstrideError
 from longstride.data.storage import retrying
 from longstride.trainer.checkpoint.claim import claim
 from longstride.trainer.checkpoint.config import CheckpointConfig
-from longstride.trainer.checkpoint.files import READ_PATIENCE
-from longstride.trainer.checkpoint.folder import Folder, make_folder
+from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder, make_folder
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE, Lineage, Rewind, most_advanced
 from longstride.trainer.checkpoint.retention import steps_to_prune
 from longstride.trainer.checkpoint.stored import SEAL_FILE
@@ -48,8 +47,7 @@ class Keeper:
         self._claim.close()
 
     def working_steps(self) -> list[Listed]:
-        steps = retrying(f"Listing {self.store.checkpoints}", self.store.steps, patience=READ_PATIENCE)
-        return [listed for listed in steps if listed.belongs_to(self.lineage)]
+        return [listed for listed in self.store.steps() if listed.belongs_to(self.lineage)]
 
     def archived_steps(self, *, needed: bool) -> list[Listed]:
         """If they are `needed`, wait for an archive that is out of reach. Else warn, and go on without it."""

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from longstride.data.errors import FaultError, InputError, LongstrideError, MissingPathError
@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 _AT_STEP = re.compile(r"(.+)@([0-9]{1,18})", re.DOTALL)
 
 
-def locate(checkpoint: str | Path) -> StoredStep:
+def locate(checkpoint: str | Path, options: Mapping[str, str | bool] | None = None) -> StoredStep:
     """The sealed step that CKPT names: a run (its newest verified step), RUN@STEP, or a step's own path or URL."""
     with _reaching(checkpoint):
-        folder, step = _folder(checkpoint), None
+        folder, step = _folder(checkpoint, options), None
         if (match := _AT_STEP.fullmatch(str(checkpoint))) and not folder.names():
             folder, step = _folder(match[1]), int(match[2])
         stored = read_step(folder) if step is None and is_step(folder) else _in_run(folder, step)
@@ -90,9 +90,9 @@ def _in_archive_root(folder: Folder) -> list[Listed]:
     raise MissingPathError(f"{folder}: there is no such run or checkpoint.")
 
 
-def _folder(location: str | Path) -> Folder:
+def _folder(location: str | Path, options: Mapping[str, str | bool] | None = None) -> Folder:
     try:
-        return Folder(resolve_location(str(location)))
+        return Folder(resolve_location(str(location)), options or {})
     except ValueError as error:
         raise InputError(f"That cannot name a checkpoint: {error}.") from None
 

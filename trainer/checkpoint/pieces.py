@@ -1,10 +1,10 @@
 """Reads a stored array a piece at a time, on one CPU, whatever mesh wrote it."""
 
 import contextlib
+import functools
 import itertools
 import math
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,17 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
+from jaxlib import xla_client
 
 from longstride.trainer.checkpoint.files import on_disk
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import ARRAYS_FOLDER, StoredStep, stored_name
-from longstride.trainer.checkpoint.survey import inspect, origin_of
+from longstride.trainer.checkpoint.survey import origin_of
 from longstride.trainer.cluster.peers import Peers
-from longstride.trainer.fingerprint import Lanes, add, to_hex
+from longstride.trainer.fingerprint import Lanes, add, fingerprint, to_hex
 
 Index = tuple[slice, ...]
 PIECE_BYTES = 16 << 20
-_PIECES_IN_FLIGHT = 3
+_fingerprint = jax.jit(fingerprint)
 
 
 class PieceReader:
@@ -51,13 +52,8 @@ class PieceReader:
         return tile(bounds, chunk, PIECE_BYTES // jnp.dtype(record.dtype).itemsize)
 
     def fingerprint(self, name: str, regions: Iterable[Index | None] = (None,)) -> Lanes:
-        in_flight: deque[jax.Array] = deque()
-        done = []
-        for index in itertools.chain.from_iterable(self.pieces(name, region) for region in regions):
-            in_flight.append(piece_fingerprint(self.read(name, index), index))
-            if len(in_flight) >= _PIECES_IN_FLIGHT:
-                done.append(np.asarray(in_flight.popleft()).tolist())
-        return add([*done, *(np.asarray(lanes).tolist() for lanes in in_flight)])
+        pieces = (index for region in regions for index in self.pieces(name, region))
+        return add(piece_fingerprint(self.read(name, index), index) for index in pieces)
 
     def verify(self, name: str) -> None:
         check_fingerprint(self.stored, name, to_hex(self.fingerprint(name)))
@@ -95,15 +91,16 @@ def tile(bounds: list[tuple[int, int]], chunk: tuple[int, ...], max_elements: in
     return itertools.product(*axes)
 
 
-def piece_fingerprint(piece: np.ndarray, index: Index) -> jax.Array:
-    """On the CPU, so that a GPU's steps are not held up; on a device only if JAX was told to have no CPU."""
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        device = jax.local_devices()[0]
+def piece_fingerprint(piece: np.ndarray, index: Index) -> list[int]:
     with jax.set_mesh(None):  # type: ignore[arg-type]
-        lanes: jax.Array = inspect(jax.device_put(piece, device, may_alias=True), origin_of(index))[0]
-    return lanes
+        return list(np.asarray(_fingerprint(jax.device_put(piece, _own_cpu()), origin_of(index))).tolist())
+
+
+@functools.cache
+def _own_cpu() -> Any:
+    """A CPU device apart from JAX's own. On those, each piece would queue behind the training steps; and a job that
+    was told to use only GPUs has none."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
 
 
 def check_fingerprint(stored: StoredStep, name: str, found: str) -> None:

@@ -50,8 +50,13 @@ def restore_tree(stored: StoredStep, target: T, peers: Peers | None = None, scra
     return tree
 
 
-def check_layout(stored: StoredStep, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-    problems = []
+def check_layout(stored: StoredStep, wanted: Mapping[str, jax.ShapeDtypeStruct], complete: str | None = None) -> None:
+    """Stored arrays whose names start with `complete` must all be wanted. Others may be left out."""
+    problems = [
+        f"  {name}: in the checkpoint, but not in the model"
+        for name in stored.arrays
+        if complete is not None and name.startswith(complete) and name not in wanted
+    ]
     for name, like in wanted.items():
         record = stored.arrays.get(name)
         if record is None or (record.shape, record.dtype) != (like.shape, like.dtype.name):

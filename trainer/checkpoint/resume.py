@@ -12,7 +12,7 @@ from longstride.data import durable
 from longstride.data.errors import FaultError
 from longstride.data.storage import retrying
 from longstride.trainer.checkpoint import files
-from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder
 from longstride.trainer.checkpoint.keeper import Keeper
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.restore import restore_tree
@@ -114,11 +114,13 @@ class Search(Generic[T]):
         raise AssertionError("the last try returns or raises")
 
     def _try(self, stored: StoredStep) -> Restored[T]:
-        def read_items() -> dict[str, Any]:
-            return {name: stored.item(name) for name in stored.item_hashes}
+        items: dict[str, Any] = {}
 
-        items = self._peers.from_leader(
-            "read the items", lambda: retrying(f"Reading {stored.location}", read_items, patience=files.READ_PATIENCE)
+        def read_items() -> None:
+            items.update({name: stored.item(name) for name in stored.item_hashes})
+
+        self._peers.together(
+            "read the items", lambda: retrying(f"Reading {stored.location}", read_items, patience=READ_PATIENCE)
         )
         self._peers.together("accept the checkpoint", lambda: self._accept(stored, items))
         if stored.seal is not None:

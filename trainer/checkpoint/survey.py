@@ -42,7 +42,7 @@ class Survey:
     def __init__(self, arrays: Mapping[str, jax.Array]) -> None:
         with jax.set_mesh(None):  # type: ignore[arg-type]
             self._shards = {
-                name: [(s.replica_id, inspect(s.data, origin_of(s.index))) for s in array.addressable_shards]
+                name: [(s.replica_id, _inspect(s.data, origin_of(s.index))) for s in array.addressable_shards]
                 for name, array in arrays.items()
             }
 
@@ -54,7 +54,7 @@ class Survey:
 
 
 @jax.jit
-def inspect(piece: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _inspect(piece: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A piece's fingerprint, and whether it holds a value that is not finite."""
     floating = jnp.issubdtype(piece.dtype, jnp.floating)
     return fingerprint(piece, origin), ~jnp.isfinite(piece).all() if floating else jnp.array(False)

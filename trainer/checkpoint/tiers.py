@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Literal
 
 from longstride.data import durable
+from longstride.data.storage import retrying
 from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.folder import Folder, make_folder
+from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder, make_folder
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE, Lineage
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import PIN_FILE, SEAL_FILE, StoredStep, is_step, read_step
@@ -59,7 +60,10 @@ class WorkingStore:
         self.checkpoints = self.run / CHECKPOINTS_FOLDER
 
     def steps(self) -> list[Listed]:
-        return _list_steps(self.checkpoints, "working")
+        def look() -> list[Listed]:
+            return _list_steps(self.checkpoints, "working")
+
+        return retrying(f"Listing {self.checkpoints}", look, patience=READ_PATIENCE)
 
     def strangers(self) -> list[Folder]:
         """Folders that are named like a step, but that we did not write."""
@@ -132,6 +136,15 @@ def read_lineage(run: Folder) -> Lineage | None:
 
 def write_lineage(run: Folder, lineage: Lineage) -> None:
     run.write(LINEAGE_FILE, records.encode(lineage.to_json()))
+
+
+def set_pinned(step: Folder, pinned: bool) -> None:
+    if not pinned:
+        step.remove(PIN_FILE)
+    elif step.is_local:
+        durable.write_bytes(step.path / PIN_FILE, b"")  # Fails, and makes no folder, if the step has just been pruned.
+    else:
+        step.write(PIN_FILE, b"")
 
 
 def _step_numbers(parent: Folder) -> list[int]:

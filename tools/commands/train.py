@@ -1,0 +1,86 @@
+"""`longstride train`."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from longstride.tools.console import Commands, ConfigArgument, OverridesArgument, printable
+
+if TYPE_CHECKING:
+    from longstride.trainer.config import Config
+    from longstride.trainer.outcome import Outcome
+
+
+StopAtOption = Annotated[
+    int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step; the schedule is unchanged.")
+]
+RewindOption = Annotated[
+    int | None, typer.Option(min=0, metavar="STEP", help="Go back to this checkpoint, and abandon the steps after it.")
+]
+FromOption = Annotated[
+    str | None, typer.Option("--from", metavar="CKPT", help="Branch a new run from another's state and data position.")
+]
+AcceptChangesOption = Annotated[
+    bool, typer.Option("--accept-changes", help="Resume although the config has changed in ways that alter the run.")
+]
+
+
+def register(commands: Commands) -> None:
+    commands.root.command()(train)
+
+
+def train(
+    config: ConfigArgument,
+    overrides: OverridesArgument = None,
+    stop_at: StopAtOption = None,
+    rewind: RewindOption = None,
+    branch_from: FromOption = None,
+    accept_changes: AcceptChangesOption = False,
+) -> None:
+    """Start a run, or resume it from its newest verified checkpoint."""
+    from longstride.trainer import job
+    from longstride.trainer.config_loader import load_config
+    from longstride.trainer.devices.setup import prepare_process
+
+    loaded = load_config(config, overrides or ())
+    prepare_process(loaded)
+    start = job.Start(stop_at=stop_at, rewind=rewind, branch_from=branch_from, accept_changes=accept_changes)
+    outcome = job.train(loaded, start)
+    if outcome.is_leader and outcome.step is not None:
+        print(printable(_farewell(loaded, outcome)))
+    raise typer.Exit(outcome.exit_code)
+
+
+def _farewell(config: "Config", outcome: "Outcome") -> str:
+    nearby = os.path.relpath(config.run.dir)
+    folder = config.run.dir if nearby.startswith("..") else nearby
+    if outcome.ending != "done":
+        return f"Stopped with step {outcome.step} saved and verified in {folder}. Run the command again to go on."
+    program = (
+        "longstride" if shutil.which("longstride") else os.path.relpath(Path(sys.executable).parent / "longstride")
+    )
+    commands = [
+        ("status", folder),
+        ("report", folder),
+        ("checkpoint", "verify", folder),
+        ("drill", f"{folder}/config.yaml"),
+    ]
+    lines = [f"Done: step {outcome.step} is saved and verified in {folder}.", *_baseline(config), "Try next:"]
+    return "\n".join([*lines, *(f"  {shlex.join((program, *command))}" for command in commands)])
+
+
+def _baseline(config: "Config") -> list[str]:
+    """On the sample corpus, the loss to beat."""
+    from longstride.data import sample
+
+    paths = [source.path for source in config.data.sources.values()]
+    if not all(path.startswith(sample.SCHEME) for path in paths):
+        return []
+    return [
+        f"Knowing only how often each byte occurs in this text gives a loss of {sample.unigram_entropy(*paths):.2f}."
+    ]

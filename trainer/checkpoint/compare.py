@@ -1,0 +1,147 @@
+"""Restores two checkpoints a piece at a time, on one CPU, and says how they differ, part by part."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.drift import Change, differences
+from longstride.trainer.fingerprint import add, to_hex
+
+_PART_OF_ARRAY = {
+    "params": "weights",
+    "mu": "first moment",
+    "nu": "second moment",
+    "step": "step",
+    "updates": "step",
+    "key": "random key",
+    "loss_scale": "loss scale",
+    "steps_at_scale": "loss scale",
+}
+_PART_OF_ITEM = {"progress": "step", "iterator": "data position", "recipe": "data position"}
+_ORDER = ("weights", "first moment", "second moment", "step", "schedule", "random key", "loss scale", "data position")
+_TILE = 1 << 18
+"""Elements that are widened to 64 bits at a time."""
+
+
+@dataclass(frozen=True)
+class ArrayDifference:
+    name: str
+    elements: int
+    differing: int
+    """Elements whose bits differ."""
+    beyond_tolerance: int
+    max_absolute: float
+    max_relative: float
+    """Of the larger of the two values."""
+
+
+@dataclass
+class Part:
+    name: str
+    arrays: list[ArrayDifference] = field(default_factory=list)
+    values: list[Change] = field(default_factory=list)
+    """Differences of shape, of type, or within a JSON item."""
+    identical: bool = True
+    within_tolerance: bool = True
+
+
+@dataclass(frozen=True)
+class Comparison:
+    parts: list[Part]
+    incidental: list[Change]
+    """Differences that have no bearing on training, such as paths and the mesh."""
+
+    @property
+    def identical(self) -> bool:
+        return all(part.identical for part in self.parts)
+
+    @property
+    def within_tolerance(self) -> bool:
+        return all(part.within_tolerance for part in self.parts)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"identical": self.identical, "within_tolerance": self.within_tolerance} | asdict(self)
+
+
+def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) -> Comparison:
+    """Floats x and y are within tolerance if |x - y| <= atol + rtol * max(|x|, |y|); with no tolerance, if their bits
+    are equal. Both sides are checked against their fingerprints as they are read, and DamageError is raised if not."""
+    parts: dict[str, Part] = {}
+    incidental = []
+
+    def part(name: str) -> Part:
+        return parts.setdefault(name, Part(name))
+
+    readers = PieceReader(a), PieceReader(b)
+    for name in a.arrays | b.arrays:
+        into = part(_PART_OF_ARRAY.get(top := name.partition("/")[0], top))
+        layouts = [_layout(stored, name) for stored in (a, b)]
+        if layouts[0] != layouts[1]:
+            into.values.append(Change(name, *layouts))
+            into.identical = into.within_tolerance = False
+        elif (found := _compare_array(name, *readers, rtol, atol)).differing:
+            into.arrays.append(found)
+            into.identical = False
+            into.within_tolerance &= not found.beyond_tolerance
+    for name in a.item_hashes | b.item_hashes:
+        into = part(_PART_OF_ITEM.get(name, name))
+        for change in differences(*(s.item(name) if name in s.item_hashes else None for s in (a, b))):
+            named = Change(f"{name}.{change.key}" if name != "config" else change.key, change.before, change.after)
+            if _is_incidental(name, change):
+                incidental.append(named)
+                continue
+            into.values.append(named)
+            into.identical = False
+            into.within_tolerance &= name != "config" and _close(change, rtol, atol)
+    order = {name: place for place, name in enumerate(_ORDER)}
+    return Comparison(sorted(parts.values(), key=lambda found: order.get(found.name, len(order))), incidental)
+
+
+def _is_incidental(item: str, change: Change) -> bool:
+    """The config's data and length are compared through the recipe and the schedule that they led to."""
+    if item == "config":
+        return not change.alters_trajectory
+    return item == "tokenizer" and change.key in ("location", "name", "file")
+
+
+def _close(change: Change, rtol: float, atol: float) -> bool:
+    floats = isinstance(change.before, float) and isinstance(change.after, float)
+    return floats and math.isclose(change.before, change.after, rel_tol=rtol, abs_tol=atol)
+
+
+def _layout(stored: StoredStep, name: str) -> str:
+    record = stored.arrays.get(name)
+    return f"{record.dtype}{list(record.shape)}" if record else "absent"
+
+
+def _compare_array(name: str, a: PieceReader, b: PieceReader, rtol: float, atol: float) -> ArrayDifference:
+    differing = beyond = 0
+    max_absolute = max_relative = 0.0
+    for x, y in _differing_values(name, a, b):
+        error, size = np.abs(x.astype(np.float64) - y.astype(np.float64)), np.maximum(abs(x), abs(y)).astype(np.float64)
+        tolerated = (rtol or atol) and x.dtype.kind not in "iub"
+        differing += x.size
+        beyond += x.size - (int(np.count_nonzero(error <= atol + rtol * size)) if tolerated else 0)
+        max_absolute = max(max_absolute, float(error.max()))
+        max_relative = max(max_relative, float((error / np.where(size > 0, size, 1)).max()))
+    return ArrayDifference(name, a.stored.arrays[name].elements, differing, beyond, max_absolute, max_relative)
+
+
+def _differing_values(name: str, a: PieceReader, b: PieceReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    lanes: tuple[list[list[int]], list[list[int]]] = ([], [])
+    for index in a.pieces(name):
+        pieces = a.read(name, index), b.read(name, index)
+        for side, piece in zip(lanes, pieces, strict=True):
+            side.append(piece_fingerprint(piece, index))
+        x, y = (piece.reshape(-1) for piece in pieces)
+        for start in range(0, x.size, _TILE):
+            some_x, some_y = x[start : start + _TILE], y[start : start + _TILE]
+            if (unequal := some_x.view(f"u{x.itemsize}") != some_y.view(f"u{x.itemsize}")).any():
+                yield some_x[unequal], some_y[unequal]
+    for reader, side in zip((a, b), lanes, strict=True):
+        check_fingerprint(reader.stored, name, to_hex(add(side)))

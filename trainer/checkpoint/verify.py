@@ -1,0 +1,28 @@
+"""Reads a whole stored step and says what is damaged. It writes nothing."""
+
+from collections.abc import Callable
+from functools import partial
+
+from longstride.trainer.checkpoint.files import find_damage
+from longstride.trainer.checkpoint.pieces import PieceReader
+from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.cluster.peers import Peers
+
+
+def verify(stored: StoredStep) -> list[str]:
+    """Every file against its checksum; on a file system, also every array against its fingerprint, which names it.
+
+    Behind a URL the checksums are enough: they were taken from the very bytes whose fingerprints matched at the save.
+    """
+    problems = find_damage(stored, Peers())
+    checks: list[Callable[[], object]] = [partial(stored.item, name) for name in stored.item_hashes]
+    if stored.folder.is_local:
+        reader = PieceReader(stored)
+        checks += [partial(reader.verify, name) for name in stored.arrays]
+    for check in checks:
+        try:
+            check()
+        except DamageError as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(problems))
