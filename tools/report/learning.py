@@ -39,7 +39,7 @@ def training(runs: Sequence[History], axis: str) -> Iterator[Element]:
         yield note("A line is the mean over a stretch of steps, and its band reaches their lowest and highest value.")
     for run in runs:
         if missing := int(np.isnan(run.metrics["loss"]).sum()):
-            yield note(f"{run.name}: the loss was not finite in {missing:,} steps.", warning=True)
+            yield note(f"{run.name}: the loss was not finite in {missing:,} of the steps.", warning=True)
 
 
 def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:

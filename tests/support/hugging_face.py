@@ -1,0 +1,57 @@
+"""Small models in Hugging Face's format, made and read without transformers."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+SETTINGS = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 2,
+    "hidden_size": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 24,
+    "vocab_size": 259,
+    "rope_theta": 500000.0,
+    "max_position_embeddings": 64,
+}
+_LAYER = {
+    "input_layernorm": (16,),
+    "post_attention_layernorm": (16,),
+    "self_attn.q_proj": (16, 16),
+    "self_attn.k_proj": (8, 16),
+    "self_attn.v_proj": (8, 16),
+    "self_attn.o_proj": (16, 16),
+    "mlp.gate_proj": (24, 16),
+    "mlp.up_proj": (24, 16),
+    "mlp.down_proj": (16, 24),
+}
+
+
+def random_tensors(dtype=ml_dtypes.bfloat16):
+    shapes = {"model.embed_tokens": (259, 16), "lm_head": (259, 16), "model.norm": (16,)}
+    shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in _LAYER.items()}
+    random = np.random.default_rng(0)
+    return {f"{name}.weight": random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def write_model(folder, tensors, **settings):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(SETTINGS | settings))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def read_tensors(folder):
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_same_tensors(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert found[name].tobytes() == tensor.tobytes(), name

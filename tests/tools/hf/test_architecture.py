@@ -1,0 +1,63 @@
+import pytest
+
+from longstride.data.errors import InputError
+from longstride.tools.hf.architecture import from_settings, to_settings
+from longstride.trainer.model.config import ModelConfig
+from support.hugging_face import SETTINGS
+
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "family"),
+    [
+        ({"kv_heads": 2, "tie_embeddings": True, "rope_theta": 5e5, "rope_scaling": {"factor": 32}}, "llama"),
+        ({"qk_norm": True, "norm_eps": 1e-6}, "qwen3"),
+        ({"heads": 3, "head_dim": 32}, "mistral"),
+    ],
+)
+def test_a_model_survives_the_round_trip(keys, family):
+    model = ModelConfig(**keys)
+    settings = to_settings(model, max_length=9000, dtype="float32")
+    assert settings["model_type"] == family
+    assert from_settings(settings, "config.json") == (model, 9000)
+
+
+def test_version_5s_spelling_of_rope_is_read():
+    rope = LLAMA3 | {"rope_theta": 7e5, "original_max_position_embeddings": 32}
+    model, _ = from_settings(SETTINGS | {"rope_parameters": rope}, "config.json")
+    assert (model.rope_theta, model.rope_scaling.factor, model.rope_scaling.original_length) == (7e5, 32, 32)
+
+
+def test_what_a_config_leaves_out_is_as_in_transformers():
+    short = {key: value for key, value in SETTINGS.items() if key not in ("num_key_value_heads", "rope_theta")}
+    model, _ = from_settings(short, "config.json")
+    assert (model.kv_heads, model.rope_theta, model.norm_eps, model.tie_embeddings) == (4, 1e4, 1e-6, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, 'model_type is "gpt2"'),
+        ({"model_type": ["llama"]}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_scaling is of type "linear"'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": LLAMA3}, "original_length"),
+        ({"rope_scaling": "yes"}, "RoPE"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 16}, "sliding_window is 16"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"num_hidden_layers": 10**9}, "layers"),
+        ({"max_position_embeddings": "long"}, "max_position_embeddings"),
+    ],
+)
+def test_what_cannot_be_represented_is_refused_by_name(changes, named):
+    with pytest.raises(InputError, match=named):
+        from_settings(SETTINGS | changes, "config.json")

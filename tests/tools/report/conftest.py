@@ -1,0 +1,1 @@
+from support.evaluated import evaluated_run  # noqa: F401
