@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -37,6 +38,11 @@ class Runner:
             raise InputError("executor.kind is slurm, but there is no sbatch on this machine's PATH.")
         if config.kind == "ray":
             _join_ray()
+
+    def warm_up(self) -> None:
+        """Let the local workers' imports run beside this process's own work."""
+        if self._config.kind == "local" and self._workers > 1:
+            self._pool.warm_up()
 
     def run(self, title: str, work: Work, job: Job, tasks: int) -> None:
         """Do `work(job, n)` for each n below `tasks` that an earlier run has not done."""
@@ -106,14 +112,19 @@ class _Pool:
         self._processes: ProcessPoolExecutor | None = None
         self._lifeline, self._held_end = multiprocessing.Pipe(duplex=False)
 
+    def warm_up(self) -> None:
+        forkserver.set_forkserver_preload(["longstride.data.prepare.pipeline"])
+        forkserver.ensure_running()
+
     def run(self, action: Callable[[int], object], tasks: list[int]) -> None:
         """Raises the failure of the first task that fails, in their order."""
         if min(self._workers, len(tasks)) <= 1:
             for task in tasks:
                 action(task)
             return
+        self.warm_up()
         self._processes = self._processes or ProcessPoolExecutor(
-            self._workers, multiprocessing.get_context("spawn"), _start_worker, (self._lifeline,)
+            self._workers, multiprocessing.get_context("forkserver"), _start_worker, (self._lifeline,)
         )
         try:
             for future in [self._processes.submit(action, task) for task in tasks]:

@@ -10,7 +10,8 @@ from longstride.data.prepare.config import ShardsConfig
 
 def cut(sizes: Iterable[NDArray[np.int64]], total: int, config: ShardsConfig) -> list[int]:
     """Each part's first item, and then the number of items. `sizes` come in batches, and add up to `total`."""
-    count = min(max(-(-total // config.size), 1), config.max_count)
+    # A power of two, so that the usual numbers of workers all finish together.
+    count = min(1 << (max(total - 1, 0) // config.size).bit_length(), config.max_count)
     targets = np.array([total * part // count for part in range(1, count)], np.int64)
     cuts, items, passed = {0}, 0, 0
     for batch in sizes:

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig, *, overwrite: bool = False) -> Report:
     """Write `out/train` and, if asked, `out/validation`; or go on with that where an earlier call was stopped.
 
-    Local workers are spawned, so a script that calls this needs the usual `if __name__ == "__main__":`.
+    Local workers import the main module, so a script that calls this needs the usual `if __name__ == "__main__":`.
     """
     space = Workspace(Path(os.path.abspath(Path(out).expanduser())))
     runner = Runner(config.executor)
@@ -59,6 +59,8 @@ def _run_stages(request: Request, space: Workspace, runner: Runner) -> None:
     for split in splits:
         if not (space.out / split / MANIFEST_FILE).exists():
             mark_unfinished(space.out / split)
+    if sum(file.size for file in request.listing.files) > config.shards.size:
+        runner.warm_up()
     job, reading_tasks = _set_out(request, space)
     runner.run("Reading", read_files, job, reading_tasks)
     job = _cut_into_parts(job, reading_tasks)

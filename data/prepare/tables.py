@@ -50,8 +50,9 @@ class TableWriter:
         self._path, self._schema = path, schema
         self._file = path.open("wb")
         indexed = [name for name in ("offset", "source", "language", "license", "file") if name in schema.names]
+        compression = "lz4" if schema is DOCUMENTS else "zstd"  # Scratch files are read once, so speed counts most.
         self._writer = pq.ParquetWriter(
-            self._file, schema, compression="zstd", use_dictionary=indexed, write_statistics=indexed
+            self._file, schema, compression=compression, use_dictionary=indexed, write_statistics=indexed
         )
         self._rows: list[Row] = []
         self._size = 0

@@ -16,6 +16,7 @@ def slurm(tmp_path_factory):
         yield cluster
 
 
+@pytest.mark.chaos
 def test_slurm_gives_the_same_bytes_and_brings_errors_home(slurm, tmp_path):
     path, out = tmp_path / "in.jsonl", tmp_path / "it's 100%a corpus"
 

@@ -78,11 +78,11 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bytes(victim, co
     with start(raw, tmp_path, start_new_session=True) as process:
         try:
             pipe = stall(tmp_path, process)
-            children = psutil.Process(process.pid).children()
+            children = psutil.Process(process.pid).children(recursive=True)
             if victim == "driver":
                 process.kill()
             elif victim == "worker":
-                next(child for child in children if "spawn_main" in " ".join(child.cmdline())).kill()
+                next(child for child in children if child.ppid() != process.pid).kill()
             else:
                 os.killpg(process.pid, signal.SIGINT)
             _, messages = process.communicate(timeout=300)
