@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from longstride.data.errors import InputError
+from longstride.tools.commands.train import AcceptChangesOption, FromOption, RewindOption, StopAtOption
 from longstride.tools.console import Commands, ConfigArgument, OverridesArgument
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
 
@@ -18,10 +19,10 @@ def register(commands: Commands) -> None:
 def launch(
     config: ConfigArgument,
     overrides: OverridesArgument = None,
-    stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step.")] = None,
-    rewind: Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Go back to this step, once.")] = None,
-    branch_from: Annotated[str | None, typer.Option("--from", metavar="CKPT", help="Branch from this.")] = None,
-    accept_changes: Annotated[bool, typer.Option("--accept-changes", help="Resume with a changed config.")] = False,
+    stop_at: StopAtOption = None,
+    rewind: RewindOption = None,
+    branch_from: FromOption = None,
+    accept_changes: AcceptChangesOption = False,
     only_print: Annotated[bool, typer.Option("--print", help="With --slurm: show the script, submit nothing.")] = False,
     *,
     options: LaunchOptions,

@@ -6,7 +6,6 @@ It starts no thread, and imports nothing heavy.
 
 import contextlib
 import os
-import random
 import select
 import signal
 import socket
@@ -18,12 +17,13 @@ from typing import Any
 
 from longstride.tools.launch import wire
 from longstride.tools.launch.worker import Worker
-from longstride.trainer.cluster.place import PORTS, RANK
+from longstride.trainer.cluster.place import RANK, free_port
 from longstride.trainer.cluster.pulse import STACKS_SIGNAL
 
 _POLL_SECONDS = 0.1
 _STACKS_SECONDS = 3.0
-_REAP_SECONDS = 10.0
+_REAP_SECONDS = 120.0
+"""A killed process may take long to give back pinned memory, and until then it holds its GPUs."""
 _MISSED_TIMEOUTS = 4
 """The supervisor's silence is borne for this many heartbeat timeouts."""
 
@@ -41,7 +41,7 @@ class Agent:
             signal.signal(number, lambda number, _: self._signal(number))
         signal.signal(signal.SIGHUP, lambda *_: sys.exit(1))
         address = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-        _say("ready", version=wire.VERSION, name=socket.gethostname(), address="".join(address), port=_free_port())
+        _say("ready", version=wire.VERSION, name=socket.gethostname(), address="".join(address), port=free_port())
         try:
             while not (self._finished or self._inbox.closed or self._is_abandoned()):
                 if select.select([self._inbox.descriptor], [], [], _POLL_SECONDS)[0]:
@@ -96,6 +96,9 @@ class Agent:
             ):
                 self._complained = True
                 _say("stuck", rank=worker.rank, complaint=complaint, suspended=worker.is_suspended())
+        self._beat()
+
+    def _beat(self) -> None:
         if time.monotonic() - self._spoke >= wire.BEAT_SECONDS:
             self._spoke = time.monotonic()
             _say("alive", pulses=[(worker.rank, worker.pulse) for worker in self._workers])
@@ -119,7 +122,7 @@ class Agent:
                 if time.monotonic() > deadline:
                     raise OSError(f"rank {worker.rank} outlives SIGKILL, so a driver or a mount is stuck")
                 time.sleep(0.01)
-                _say("alive", pulses=[])
+                self._beat()
             self._report_exit(worker, by_us)
         self._finished = True
 
@@ -144,14 +147,6 @@ def _appears(folder: Path, patience: float) -> bool:
         with contextlib.suppress(OSError):
             os.listdir(folder.parent)
     return folder.is_dir()
-
-
-def _free_port() -> int:
-    for port in random.sample(PORTS, 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("", port))
-            return port
-    raise OSError(f"it has no free port from {PORTS[0]} to {PORTS[-1]}")
 
 
 def main() -> None:

@@ -15,7 +15,17 @@ from longstride.data import durable
 from longstride.tools.launch import wire
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.launch.link import Link
-from longstride.tools.launch.verdict import Exited, Incident, Lost, Stuck, Verdict, is_final, is_trouble, judge
+from longstride.tools.launch.verdict import (
+    Exited,
+    Incident,
+    Lost,
+    Stuck,
+    Verdict,
+    exit_code,
+    is_final,
+    is_trouble,
+    judge,
+)
 from longstride.trainer.cluster.place import COORDINATOR, PROCESSES, Place, is_loopback
 from longstride.trainer.cluster.pulse import Pulse
 from longstride.trainer.cluster.roll_call import allow_many_sockets
@@ -156,7 +166,8 @@ class Attempt:
                 if message["pulse"]:
                     self.pulses[message["rank"]] = Pulse(*message["pulse"])
                 if message["code"] is not None:
-                    self._note(Exited(message["rank"], message["code"], message["tail"]))
+                    code = exit_code(message["code"], self.pulses.get(message["rank"]))
+                    self._note(Exited(message["rank"], code, message["tail"]))
             case "fault":
                 self._fault(link, message["cause"])
 
@@ -210,7 +221,7 @@ class Attempt:
 
     def _lose(self, link: Link, cause: str) -> None:
         self._retire(link)
-        complaint = link.reap(0.5)
+        complaint = link.reap(0.5 if link.inbox.closed else 0)
         self._note(Lost(link.host, f"{cause} ({complaint})" if complaint else cause))
 
     def _retire(self, link: Link) -> None:
@@ -236,7 +247,8 @@ class Attempt:
         for line in text.splitlines():
             if _CRASH_OUTPUT.match(line):
                 self._muted_until = time.monotonic() + _MUTE_SECONDS
-            if self._relay and not self._abort_at and time.monotonic() >= self._muted_until:
+            is_muted = self._abort_at or time.monotonic() < self._muted_until or line.startswith("[Gloo]")
+            if self._relay and not is_muted:
                 log.info("%s", line)
 
     def _write_ranks(self) -> None:

@@ -90,7 +90,15 @@ def current_allocation() -> tuple[str, list[str]]:
 
 def srun(job: str, node: str) -> list[str]:
     """A step of its own for each node, so that a node's death is told apart from its peers'."""
-    step = ["--nodes=1", "--ntasks=1", "--overlap", "--cpu-bind=none", "--export=ALL", "--job-name=longstride"]
+    step = [
+        "--nodes=1",
+        "--ntasks=1",
+        "--overlap",
+        "--cpu-bind=none",
+        "--quiet",
+        "--export=ALL",
+        "--job-name=longstride",
+    ]
     return ["srun", f"--jobid={job}", f"--nodelist={node}", *step]
 
 

@@ -39,7 +39,7 @@ class Supervisor:
         self._job = cluster.slurm_job or uuid.uuid4().hex[:12]
         self._ends_at = time.monotonic() + (config.run.time_limit or math.inf)
         self._signals: list[int] = []
-        self._number = 0
+        self._number, self._last_error = 0, ""
 
     def run(self) -> Exit:
         """DONE or PREEMPTED. Anything else is raised."""
@@ -96,7 +96,8 @@ class Supervisor:
         while (verdict := attempt.wait(_POLL_SECONDS)) is None:
             if self._is_stopping() and not has_asked:
                 has_asked = True
-                log.info("Asking all ranks to save and stop. Ctrl-C twice ends them at once.")
+                hint = " Ctrl-C again ends them at once." * (signal.SIGINT in self._signals)
+                log.info("Asking all ranks to save and stop.%s", hint)
                 attempt.stop()
         return verdict
 
@@ -105,7 +106,9 @@ class Supervisor:
         self._roster = self._roster.blaming(verdict.blamed, time.monotonic())
         if verdict.code == Exit.PREEMPTED:
             verdict = replace(verdict, cause="A rank was asked to stop, and the job saved its progress.")
-        log.warning("Attempt %d ended. %s", self._number, verdict.message)
+        is_repeat, self._last_error = verdict.error and verdict.error == self._last_error, verdict.error
+        account = f"{verdict.cause} The error is the same as before." if is_repeat else verdict.message
+        log.warning("Attempt %d ended. %s", self._number, account)
         if self._retire_failing_hosts():
             return
         if fruitless >= launch.max_failures:

@@ -18,7 +18,7 @@ _ECHO = re.compile(
     re.IGNORECASE,
 )
 _NAMES_A_RANK = re.compile(r"(?:Rank|No word from rank) (\d+)")
-_MAX_LINES = 30
+_MAX_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,19 @@ def judge(incidents: Sequence[Incident], pulses: Mapping[int, Pulse], hosts: Seq
     return _judge_exit(first, pulses.get(first.rank), hosts)
 
 
+def exit_code(returned: int, pulse: Pulse | None) -> int:
+    """A repeated stop signal may end a process that has finished, and has already given up its handlers."""
+    codes = {"done": Exit.DONE, "stopped": Exit.DONE, "preempted": Exit.PREEMPTED}
+    return codes.get(pulse.outcome or "", returned) if pulse and returned in _STOP_SIGNALS else returned
+
+
 def is_trouble(incident: Incident) -> bool:
     return not (isinstance(incident, Exited) and incident.code in (Exit.DONE, Exit.PREEMPTED))
 
 
 def is_final(exited: Exited, pulse: Pulse | None) -> bool:
     """Whether starting again is useless. Python and some libraries exit with 1 too when they crash."""
-    is_ours = pulse.phase == "exit" if pulse else "Traceback" not in exited.tail
+    is_ours = pulse.outcome is not None if pulse else "Traceback" not in exited.tail
     return exited.code == Exit.BAD_INPUT or (exited.code == Exit.FAILED and is_ours)
 
 

@@ -69,8 +69,10 @@ class Activity:
     def close(self, outcome: str) -> None:
         if self._phases[0] == "exit":
             return
+        self._beat()
         self._timesheet.close(outcome)
         self._phases[:] = ["exit"] * len(self._phases)
+        self._pulse = self._pulse._replace(outcome=outcome)
         self._beat()
         if self._watchdog:
             self._watchdog.close()

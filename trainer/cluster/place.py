@@ -1,7 +1,10 @@
 """A process's place in its job, read from our own variables, Open MPI's or Slurm's."""
 
+import contextlib
 import ipaddress
+import random
 import re
+import socket
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -54,6 +57,14 @@ def unused_slurm_tasks(env: Mapping[str, str]) -> int:
     """How many tasks Slurm's variables speak of, when this process was not started as one of them."""
     tasks = env.get("SLURM_NTASKS", "")
     return int(tasks) if tasks.isdecimal() and not find_place(env).origin else 0
+
+
+def free_port() -> int:
+    for port in random.sample(PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError(f"there is no free port from {PORTS[0]} to {PORTS[-1]}")
 
 
 def is_loopback(host: str) -> bool:

@@ -22,6 +22,7 @@ class Pulse(NamedTuple):
     step: int | None = None
     resumed: int | None = None
     """The step that the process restored, once it has."""
+    outcome: str | None = None
 
     def __str__(self) -> str:
         return f"phase {self.phase}" + ("" if self.step is None else f" after step {self.step}")

@@ -1,7 +1,8 @@
 """Records where a process's time goes, as `ledger` events.
 
 Each event covers one stretch of time. The stretch that is still open is kept in `activity.json`, where `status` sees it
-and where the next start finds it after a crash.
+and where the next start finds it after a crash. Time is booked only when the training thread moves on, so that of a
+hang is never booked, and counts as downtime.
 """
 
 import contextlib
@@ -64,14 +65,12 @@ class Timesheet:
 
     def _stretch(self) -> Record:
         with self._lock:
-            self.note(self._phase, None)
             return {
                 "version": LEDGER_VERSION,
                 "since": round(self._since, 4),
                 "until": round(self._noted, 4),
                 "from_step": self._from_step,
                 "step": self._step,
-                "phase": self._phase,
                 "seconds": {phase: round(seconds, 4) for phase, seconds in self._seconds.items()},
             }
 
@@ -92,10 +91,10 @@ class Timesheet:
     def _refresh(self) -> None:
         partial = self._path.with_name(f".{ACTIVITY_FILE}.partial")
         while True:
-            if self._now() - self._since >= _STRETCH_SECONDS:
+            if self._noted - self._since >= _STRETCH_SECONDS:
                 self._record(self._cut())
             with contextlib.suppress(OSError):  # The next event reports a store that stays broken.
-                partial.write_bytes(encode_record(self._stretch()))
+                partial.write_bytes(encode_record(self._stretch() | {"alive": self._now(), "phase": self._phase}))
                 os.replace(partial, self._path)
             if self._closed.wait(_REFRESH_SECONDS):
                 return

@@ -1,0 +1,175 @@
+"""Faults that a rank inflicts on itself when it enters a phase. A test plants them as files in $TEST_FAULTS.
+
+Run as a module, this is the real `longstride` command with that ability.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+import uuid
+from pathlib import Path
+
+
+def plant(folder, action, *, phase, rank=0, step=0, times=1, host=None):
+    """`rank` None means any rank. The fault fires on entering `phase`, once `step` steps are done."""
+    folder.mkdir(exist_ok=True)
+    for _ in range(times):
+        fault = {"action": action, "phase": phase, "rank": rank, "step": step, "host": host}
+        staged = folder / f"{time.time_ns()}-{uuid.uuid4().hex[:6]}.staged"
+        staged.write_text(json.dumps(fault))
+        staged.rename(staged.with_suffix(".planted"))
+
+
+def fired(folder):
+    """The faults that have fired, each with its `time`."""
+    return sorted((json.loads(path.read_text()) for path in folder.glob("*.fired")), key=lambda fault: fault["time"])
+
+
+def first_steps(folder):
+    """When each start of the job finished its first step."""
+    return sorted(float(path.read_text()) for path in folder.glob("*.first-step"))
+
+
+def sleep_for_ever():
+    while True:
+        time.sleep(1000)
+
+
+def hold_the_interpreter():
+    while True:
+        ctypes.PyDLL(None).sleep(1000)
+
+
+def crash():
+    raise RuntimeError("the planted crash")
+
+
+def bad_input():
+    from longstride.data.errors import InputError
+
+    raise InputError("the planted bad input")
+
+
+def diverge():
+    from longstride.data.errors import CheckFailedError
+
+    raise CheckFailedError("the planted divergence")
+
+
+def term_twice():
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def kill_and_corrupt():
+    """The damage is done as the next start begins, when no save is in flight."""
+    plant(Path(os.environ["TEST_FAULTS"]), "corrupt", phase="restore")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def corrupt():
+    """Zero a block in the newest verified step, and in any unsealed one after it."""
+    from longstride.trainer.checkpoint.locate import list_checkpoints
+
+    for listed in reversed(list_checkpoints(Path(os.environ["TEST_FAULTS"]).parent / "run")):
+        files = [path for path in listed.folder.path.rglob("*") if path.is_file()]
+        largest = max(files, key=lambda path: path.stat().st_size)
+        with largest.open("r+b") as file:
+            file.seek(largest.stat().st_size // 4)
+            file.write(bytes(largest.stat().st_size // 2))
+        if listed.verified:
+            return
+
+
+def wipe_cache():
+    cache = Path(os.environ["TEST_FAULTS"]).parent / "cache"
+    assert any(path.is_file() for path in cache.rglob("*")), "there was nothing to wipe"
+    shutil.rmtree(cache, ignore_errors=True)
+
+
+ACTIONS = {
+    "kill_and_corrupt": kill_and_corrupt,
+    "corrupt": corrupt,
+    "wipe_cache": wipe_cache,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "usr1": lambda: os.kill(os.getpid(), signal.SIGUSR1),
+    "term_twice": term_twice,
+    "hang": sleep_for_ever,
+    "hang_holding_gil": hold_the_interpreter,
+    "crash": crash,
+    "exit_1": lambda: os._exit(1),
+    "bad_input": bad_input,
+    "diverge": diverge,
+}
+
+
+def fire(phase, step):
+    rank = int(os.environ.get("LONGSTRIDE_RANK", 0))
+    host = os.environ.get("SLURMD_NODENAME") or os.environ.get("TEST_HOST")
+    for path in sorted(Path(os.environ["TEST_FAULTS"]).glob("*.planted")):
+        with contextlib.suppress(FileNotFoundError):
+            fault = json.loads(path.read_text())
+            is_here = fault["rank"] in (None, rank) and fault["host"] in (None, host)
+            if is_here and fault["phase"] == phase and step >= fault["step"]:
+                path.unlink()
+                path.with_suffix(".fired").write_text(json.dumps(fault | {"time": time.time()}))
+                ACTIONS[fault["action"]]()
+                return
+
+
+def install():
+    from longstride.trainer.cluster.activity import Activity
+
+    enter, step_done = Activity.phase, Activity.step_done
+    folder = Path(os.environ["TEST_FAULTS"])
+
+    def note_first_step(self, step):
+        Activity.step_done = step_done
+        if os.environ.get("LONGSTRIDE_RANK") == "0" and folder.exists():
+            (folder / f"{os.getpid()}.first-step").write_text(str(time.time()))
+        step_done(self, step)
+
+    @contextlib.contextmanager
+    def phase(self, name):
+        with enter(self, name):
+            if name == "restore" and "jax" in sys.modules:
+                _reach_into_training(lambda: self._pulse.step or 0)
+            fire(name, self._pulse.step or 0)
+            yield
+
+    Activity.phase, Activity.step_done = phase, note_first_step
+
+
+def _reach_into_training(step):
+    """Places that are no phase of their own. `read` and `write` are in background threads."""
+    from longstride.data.reader import RowReader
+    from longstride.trainer.checkpoint.write import Save
+    from longstride.trainer.runner import Runner
+
+    def before(owner, method, place):
+        original = getattr(owner, method)
+
+        def faulty(*arguments, **keywords):
+            fire(place, step())
+            return original(*arguments, **keywords)
+
+        setattr(owner, method, faulty)
+
+    before(Runner, "launch", "step")
+    before(RowReader, "read", "read")
+    before(Save, "_read_back", "write")
+
+
+if __name__ == "__main__":
+    from longstride.tools.cli import main
+
+    install()
+    main()

@@ -1,0 +1,19 @@
+"""`longstride`, with a classic bug: a resumed job loses Adam's first moment."""
+
+from longstride.tools.cli import main
+from longstride.trainer.start import Starter
+
+resume = Starter.resume
+
+
+def forgetfully(self, checkpointer):
+    import jax
+
+    position = resume(self, checkpointer)
+    position.state = position.state._replace(mu=jax.tree.map(lambda moment: moment * 0, position.state.mu))
+    return position
+
+
+if __name__ == "__main__":
+    Starter.resume = forgetfully
+    main()

@@ -1,0 +1,61 @@
+import shlex
+
+import pytest
+
+from longstride.tools.launch.cluster import open_cluster
+from longstride.tools.launch.options import LaunchOptions
+from longstride.tools.launch.slurm import parse_time_limit
+from support.commands import call
+from support.runs import tiny_config
+
+
+def test_print_shows_a_short_script_and_makes_nothing(tmp_path):
+    config, override = tiny_config(tmp_path), "data.sources.code.path=/a b/$(c)'d"
+    options = ["--nodes=640", "--spare-nodes=8", "--gpus-per-node=8", "--time=1 day", "--sbatch=--qos=high"]
+    script = call("launch", config, override, "--slurm", "--print", "--stop-at=5", *options).expect(0).out
+
+    directives = {line.removeprefix("#SBATCH ") for line in script.splitlines()}
+    assert {"--nodes=648", "--time=24:00:00", "--signal=B:USR1@600", "--requeue", "--qos=high"} <= directives
+    command = shlex.split(script.partition("\nexec ")[2].replace("\\\n", ""))
+    assert command[5:] == ["--in-allocation", "--spare-nodes=8", "--stop-at=5", "--", str(config), override]
+    assert len(script.splitlines()) < 25 and list(tmp_path.iterdir()) == [config]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--slurm", "--hosts=a"], "different ways"),
+        (["--spares=a"], "--spares applies only with --hosts"),
+        (["--print"], "only with --slurm"),
+        (["--processes=100000"], "at most 256"),
+        (["--hosts=a,b", "--processes=3"], "2 hosts with 1 each run 2"),
+        (["--hosts=a,b", "--spares=b"], "b is listed twice"),
+        (["--hosts=-v"], "is not a host name"),
+        (["--hosts="], "names no host"),
+        (["--hosts=@/no/such/file"], "cannot be read"),
+        (["--hosts=a", "--ssh=no-such-ssh -p 1"], "not on PATH"),
+        (["--env=NO_SUCH_VARIABLE"], "is not set here"),
+        (["--in-allocation"], "only inside sbatch or salloc"),
+        (["--slurm", "--print", "--time=soon"], "is not a time"),
+        (["--slurm", "--print", "--time=5", "launch.warning=10min"], "must be shorter than --time"),
+        (["--slurm", "--print", "--partition=a\nb"], "control character"),
+        (["--slurm", "--print", "--sbatch=qos"], "one long option"),
+        (["optimizer.lrr=1"], "Did you mean optimizer.lr"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_starts(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    config = tiny_config(tmp_path)
+    assert cause in call("launch", config, *arguments).expect(2).err
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_hosts_from_a_file(tmp_path):
+    (tmp_path / "hosts").write_text("# rack 1\nme@n[1-2]  # new\n\nssh://n3:2222\n")
+    with open_cluster(LaunchOptions(hosts=f"@{tmp_path}/hosts", processes=6, ssh="true")) as cluster:
+        assert (cluster.hosts, cluster.processes_per_host) == (("me@n1", "me@n2", "ssh://n3:2222"), 2)
+
+
+def test_time_limits_in_both_notations():
+    texts = ["90", "1:30", "1:30:00", "2-3", "2-3:04", "1h30m"]
+    assert [parse_time_limit(text) for text in texts] == [5400, 90, 5400, 183600, 183840, 5400]

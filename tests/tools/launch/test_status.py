@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import pytest
+
+from longstride.tools.launch.status import read_status
+from longstride.trainer.events import append_record
+from support.commands import call
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A job that has done 30 of 100 steps of 1,000 tokens, at 500 tokens a second, and was last heard at time 1,000."""
+    events = [
+        {"event": "start", "time": 900, "step": 0, "total_steps": 100, "total_tokens": 100_000},
+        {"event": "archived", "time": 940, "step": 10},
+        {"event": "archived", "time": 950, "step": 40},
+        {"event": "rewound", "time": 960, "step": 20},
+    ]
+    for event in events:
+        append_record(tmp_path / "events.jsonl", event)
+    for step, rate in [(28, 5), (29, 500), (30, 500)]:
+        record = {"step": step, "tokens": 1000 * step, "loss": 2.5, "tokens_per_second": rate, "mfu": rate / 1250}
+        append_record(tmp_path / "metrics.jsonl", record)
+    stretch = {"version": 1, "since": 900, "until": 1000, "from_step": 0, "step": 30, "alive": 1000, "phase": "save"}
+    (tmp_path / "activity.json").write_text(json.dumps(stretch | {"seconds": {"step": 60, "compile": 40}}))
+    return tmp_path
+
+
+def test_a_live_run(run):
+    report = read_status(run, now=1001)
+    assert (report["state"], report["phase"], report["step"], report["loss"]) == ("running", "save", 30, 2.5)
+    assert (report["goodput"], report["mfu"], report["expected_finish"]) == (0.6, 0.4, 1001 + 140)
+    assert report["last_archived"] == {"step": 10, "age_seconds": 61}
+
+
+def test_a_run_that_fell_silent_is_down_and_has_no_finish(run):
+    report = read_status(run, now=2000)
+    assert (report["state"], report["silent_seconds"], report["expected_finish"]) == ("down", 1000, None)
+
+
+def test_the_command_shows_the_newest_verified_step_and_the_ledger(run):
+    from longstride.trainer.checkpoint.checkpointer import Checkpointer
+
+    with Checkpointer(run) as checkpointer:
+        checkpointer.save(20, {"weights": np.ones(4, np.float32)})
+    assert call("status", run, "--json").expect(0).json["last_verified"]["step"] == 20
+    lines = [" ".join(line.split()) for line in call("status", run).expect(0).out.splitlines()]
+    assert {"step 30 of 100", "MFU 40.0%", "useful steps 60.0 s 60.0%", "wall time 100.0 s 100.0%"} <= set(lines)
+
+
+def test_what_is_not_a_run_is_refused(tmp_path):
+    assert "no such run folder" in call("status", tmp_path / "typo").expect(2).err
+    assert "not a run folder" in call("status", tmp_path).expect(2).err

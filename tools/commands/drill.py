@@ -1,0 +1,71 @@
+"""`longstride drill`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from longstride.data.errors import Exit
+from longstride.data.units import format_seconds
+from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument, print_json, print_table
+from longstride.tools.launch.options import LaunchOptions, with_launch_options
+
+if TYPE_CHECKING:
+    from longstride.tools.drill import Report
+
+
+def register(commands: Commands) -> None:
+    commands.root.command()(drill)
+
+
+@with_launch_options
+def drill(
+    config: ConfigArgument,
+    overrides: OverridesArgument = None,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps before the checkpoint, and after it.")] = 5,
+    rtol: Annotated[
+        float | None, typer.Option(min=0, help="Relative tolerance. By default exact, if it can be.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option(min=0, help="Absolute tolerance.")] = None,
+    scratch: Annotated[Path | None, typer.Option(metavar="DIR", help="Work in here, not beside run.dir.")] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Keep the drill's runs, logs and archive.")] = False,
+    as_json: JsonOption = False,
+    *,
+    options: LaunchOptions,
+) -> None:
+    """Kill a scratch run, restore it from each tier, and check it against an unbroken one."""
+    from longstride.tools import drill as drills
+    from longstride.tools.launch.cluster import open_cluster
+    from longstride.trainer.config_loader import load_config
+
+    settings = load_config(config, overrides or ())
+    tolerance = None if rtol is None and atol is None else drills.Tolerance(rtol or 0.0, atol or 0.0)
+    with open_cluster(options) as cluster:
+        report = drills.drill(settings, cluster, steps=steps, tolerance=tolerance, scratch_in=scratch, keep=keep)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _print(report)
+    raise typer.Exit(Exit.DONE if report.passed else Exit.FAILED)
+
+
+def _print(report: "Report") -> None:
+    def seconds(value: float | None) -> str:
+        return "-" if value is None else format_seconds(value)
+
+    recoveries = report.recoveries
+    cells = [{c.name: c.detail if c.passed else f"FAILED: {c.detail}" for c in found.checks} for found in recoveries]
+    rows = [
+        ["restore", *(seconds(recovery.restore_seconds) for recovery in recoveries)],
+        ["start to first step", *(seconds(recovery.first_step_seconds) for recovery in recoveries)],
+        *([name, *(column.get(name, "-") for column in cells)] for name in {n: 0 for column in cells for n in column}),
+    ]
+    heads = [f"from {found.tier}" + (f", with {found.spare}" if found.spare else "") for found in recoveries]
+    print_table(["", *heads], rows)
+    rtol, atol = report.tolerance.rtol, report.tolerance.atol
+    standard = f"to within rtol {rtol:g} and atol {atol:g}" if rtol or atol else "bit for bit"
+    result, fate = "passed" if report.passed else "FAILED", "was killed" if report.killed else "stopped"
+    print(
+        f"\nThe drill {result}. The job {fate}, was restored at step {report.restored_step}, "
+        f"trained to step {report.last_step}, and was compared with the control {standard}."
+    )

@@ -1,0 +1,58 @@
+"""`longstride status`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from longstride.data.units import format_count, format_seconds
+from longstride.tools.console import Commands, JsonOption, RunArgument, print_json, print_table
+
+
+def register(commands: Commands) -> None:
+    commands.root.command()(status)
+
+
+def status(run: RunArgument, as_json: JsonOption = False) -> None:
+    """Show a run's progress, its newest checkpoints, and where its time went."""
+    from longstride.tools.launch.status import read_status
+    from longstride.trainer.goodput import CATEGORIES
+
+    report = read_status(Path(run).expanduser(), time.time())
+    if as_json:
+        print_json(report)
+        return
+    print_table(("", ""), _summary(report), title=report["run"])
+    ledger = report["ledger"]
+    if wall := ledger["wall_seconds"]:
+        times = [*((label, ledger["seconds"][name]) for name, label in CATEGORIES.items()), ("wall time", wall)]
+        print()
+        print_table(("", "time", "share"), [(what, format_seconds(t), f"{t / wall:.1%}") for what, t in times])
+
+
+def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
+    def shown(key: str, form: Any) -> str:
+        return "-" if report[key] is None else str(form(report[key]))
+
+    def checkpoint(found: dict[str, Any]) -> str:
+        return f"step {found['step']:,}, {format_seconds(found['age_seconds'])} ago"
+
+    ledger = report["ledger"]
+    detail = f"in phase {report['phase']}" if report["phase"] else f"{format_seconds(report['silent_seconds'])} ago"
+    return [
+        ("state", f"{report['state']} ({detail})"),
+        ("step", f"{report['step']:,} of {shown('total_steps', '{:,}'.format)}"),
+        ("tokens", f"{shown('tokens', format_count)} of {shown('total_tokens', format_count)}"),
+        ("loss", shown("loss", "{:.4f}".format)),
+        ("tokens/s", shown("tokens_per_second", format_count)),
+        ("MFU", shown("mfu", "{:.1%}".format)),
+        ("last verified", shown("last_verified", checkpoint)),
+        ("last archived", shown("last_archived", checkpoint)),
+        ("training left", shown("remaining_seconds", format_seconds)),
+        (
+            "expected finish",
+            shown("expected_finish", lambda at: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at))),
+        ),
+        ("goodput", f"{report['goodput']:.1%}"),
+        ("failures", f"{ledger['failures']:,}, with {ledger['recomputed_steps']:,} steps to do again"),
+        ("last failure", shown("last_failure", lambda event: event["cause"])),
+    ]

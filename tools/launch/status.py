@@ -1,0 +1,106 @@
+"""How a run is doing, from its folder alone. It only reads, so it is safe beside a live job."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from longstride.data.errors import InputError, MissingPathError
+from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.locate import list_checkpoints
+from longstride.trainer.checkpoint.tiers import read_lineage
+from longstride.trainer.cluster.timesheet import read_open_stretch
+from longstride.trainer.events import EVENTS_FILE, Record, decode_record, read_events
+from longstride.trainer.goodput import read_ledger
+from longstride.trainer.step_log import METRICS_FILE
+
+_RECENT_BYTES = 64 << 10
+_SILENT_SECONDS = 15.0
+
+
+def read_status(run_dir: Path, now: float) -> dict[str, Any]:
+    if not run_dir.is_dir():
+        raise MissingPathError(f"{run_dir}: there is no such run folder.")
+    if not (events := read_events(run_dir)):
+        raise InputError(f"{run_dir} has no {EVENTS_FILE}: it is not a run folder, or its job has not started yet.")
+    ledger, recent, live = read_ledger(run_dir, events), _recent_metrics(run_dir), read_open_stretch(run_dir)
+    start, last = _last(events, "start") or {}, recent[-1] if recent else {}
+    state = run_state(events, live, now)
+    remaining = seconds_left(recent, start.get("total_tokens"))
+    return {
+        "run": str(run_dir),
+        "state": state,
+        "phase": live["phase"] if live and state == "running" else None,
+        "silent_seconds": max(now - max(events[-1]["time"], live["alive"] if live else 0), 0.0),
+        "step": last.get("step", start.get("step", 0)),
+        "total_steps": start.get("total_steps"),
+        "tokens": last.get("tokens"),
+        "total_tokens": start.get("total_tokens"),
+        "loss": last.get("loss"),
+        "tokens_per_second": typical(recent, "tokens_per_second"),
+        "mfu": typical(recent, "mfu"),
+        "last_verified": _aged(_last_verified(run_dir), now),
+        "last_archived": _aged(last_archived(events), now),
+        "remaining_seconds": remaining,
+        "expected_finish": now + remaining if remaining is not None and state == "running" else None,
+        "goodput": ledger.goodput,
+        "ledger": ledger.to_json(),
+        "last_failure": _last(events, "attempt_failed"),
+    }
+
+
+def run_state(events: Sequence[Record], live: Record | None, now: float) -> str:
+    """`running`, `starting`, `down`, `gave up`, or the outcome with which the job last stopped."""
+    turn = _last(events, "launch", "start", "stop", "attempt_failed", "gave_up") or {"event": "launch", "time": 0}
+    if live and now - live["alive"] < _SILENT_SECONDS and turn["event"] != "stop":
+        return "running" if turn["event"] == "start" or live["alive"] > turn["time"] else "down"
+    if turn["event"] == "stop":
+        return str(turn["outcome"])
+    return {"launch": "starting", "gave_up": "gave up"}.get(turn["event"], "down")
+
+
+def typical(recent: Sequence[Record], metric: str) -> float | None:
+    """The median, so that a step that ran beside a save does not count."""
+    values = [float(record[metric]) for record in recent if record.get(metric)]
+    return median(values) if values else None
+
+
+def seconds_left(recent: Sequence[Record], total_tokens: int | None) -> float | None:
+    rate = typical(recent, "tokens_per_second")
+    return max(total_tokens - recent[-1]["tokens"], 0) / rate if rate and total_tokens else None
+
+
+def last_archived(events: Sequence[Record]) -> tuple[int, float] | None:
+    """From the events, since the archive itself may be slow or out of reach. Abandoned steps do not count."""
+    copies: list[tuple[int, float]] = []
+    for event in events:
+        if event["event"] == "archived":
+            copies.append((event["step"], event["time"]))
+        elif event["event"] == "rewound":
+            copies = [copy for copy in copies if copy[0] <= event["step"]]
+    return max(copies, default=None)
+
+
+def _last_verified(run_dir: Path) -> tuple[int, float] | None:
+    if read_lineage(Folder(str(run_dir))) is None:
+        return None
+    sealed = [(listed.step, listed.sealed_at) for listed in list_checkpoints(run_dir, archive=False)]
+    return max(((step, at) for step, at in sealed if at is not None), default=None)
+
+
+def _aged(checkpoint: tuple[int, float] | None, now: float) -> dict[str, float] | None:
+    return None if checkpoint is None else {"step": checkpoint[0], "age_seconds": max(now - checkpoint[1], 0.0)}
+
+
+def _last(events: Sequence[Record], *names: str) -> Record | None:
+    return next((event for event in reversed(events) if event["event"] in names), None)
+
+
+def _recent_metrics(run_dir: Path) -> list[Record]:
+    try:
+        with (run_dir / METRICS_FILE).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _RECENT_BYTES, 0))
+            return [record for line in file if (record := decode_record(line)) and "step" in record]
+    except FileNotFoundError:
+        return []
