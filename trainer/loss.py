@@ -13,6 +13,7 @@ from longstride.trainer.config import Config
 from longstride.trainer.devices.mesh import BATCH_AXES, ROWS
 from longstride.trainer.model import cross_entropy
 from longstride.trainer.model.config import ModelConfig
+from longstride.trainer.model.noise import Key
 from longstride.trainer.model.plan import Plan, make_plan, training_plan
 from longstride.trainer.model.transformer import Params, param_specs, with_params
 
@@ -24,14 +25,14 @@ def loss_and_gradients(
 ) -> tuple[Array, Params]:
     """The mean over all the batch's targets, however they fall among devices and microbatches.
 
-    `key` decides the dropout. `scale` multiplies the backward pass, to keep float16 in range, and is divided out.
+    `key`, two uint32s, decides the dropout. `scale` keeps a float16 backward pass in range, and is divided out again.
     """
     plan = training_plan(config, mesh)
     sharding, specs, microbatches = plan.sharding, param_specs(plan), config.train.microbatches
 
     def microbatch_loss(params: Params, part: tuple[Batch, Array, Array], key: Array) -> Array:
         batch, weights, places = _padded(plan, part)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, sharding.own_tokens(places.ravel()))
+        keys = Key(*key).fold(sharding.own_tokens(places.ravel()))
         hidden, table = with_params(plan, params)(batch, keys if plan.model.dropout else None)
         return cross_entropy.weighted_loss(plan, hidden, table, batch.labels.ravel(), weights.ravel())
 

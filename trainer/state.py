@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longstride.trainer.config import Config
+from longstride.trainer.model.noise import Key
 from longstride.trainer.model.plan import make_plan
 from longstride.trainer.model.transformer import Params, init_params, param_specs
 
@@ -19,7 +20,7 @@ class TrainState(NamedTuple):
     nu: Params
     step: Array
     key: Array
-    """The data of the key from which each step's dropout is derived."""
+    """The key from which each step's dropout is derived."""
     updates: Array
     """Adam's count: the steps that were not skipped."""
     loss_scale: Array
@@ -49,14 +50,13 @@ def state_shardings(config: Config, mesh: Mesh) -> TrainState:
 
 
 def _new_state(config: Config, mesh: Mesh, seed: Array) -> TrainState:
-    weights_key, dropout_key = jax.random.split(jax.random.key(seed))
-    params = init_params(make_plan(config.model, mesh), weights_key)
+    params = init_params(make_plan(config.model, mesh), Key.of(seed).fold(0))
     return TrainState(
         params=params,
         mu=jax.tree.map(lambda weight: jnp.zeros_like(weight, config.optimizer.first_moment_dtype), params),
         nu=jax.tree.map(jnp.zeros_like, params),
         step=jnp.int32(0),
-        key=jax.random.key_data(dropout_key),
+        key=jnp.stack(Key.of(seed).fold(1)),
         updates=jnp.int32(0),
         loss_scale=jnp.float32(config.optimizer.initial_loss_scale),
         steps_at_scale=jnp.int32(0),

@@ -14,6 +14,7 @@ from longstride.trainer.devices.mesh import AXES, batch_sharding
 from longstride.trainer.fingerprint import fingerprint
 from longstride.trainer.loss import loss_and_gradients
 from longstride.trainer.model.attention import crowded_rows
+from longstride.trainer.model.noise import Key
 from longstride.trainer.model.plan import training_plan
 from longstride.trainer.optimizer.update import adjust_loss_scale, apply_gradients
 from longstride.trainer.state import TrainState, state_shardings
@@ -40,7 +41,7 @@ def make_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
     scales_loss = config.model.compute_dtype == "float16"
 
     def step(state: TrainState, batch: Batch, lr: Array, requests: Array) -> tuple[TrainState, StepMetrics]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        key = jnp.stack(Key(*state.key).fold(state.step))
         scale = state.loss_scale if scales_loss else 1.0
         loss, gradients = loss_and_gradients(config, mesh, state.params, batch, key, scale)
         norm = optax.tree.norm(gradients)

@@ -17,6 +17,7 @@ from longstride.trainer.devices.config import XlaConfig
 
 log = logging.getLogger(__name__)
 
+GPU_MEMORY_FRACTION = 0.9
 GPU_FLAGS = ("--xla_gpu_enable_triton_gemm=false",)
 OVERLAP_FLAGS = (
     "--xla_gpu_enable_latency_hiding_scheduler=true",
@@ -42,12 +43,11 @@ def prepare_process(config: Config) -> None:
     if config.xla.keep_freed_memory and not on_gpu:
         keep_freed_memory()
     if on_gpu:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+        if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Its newer name. JAX refuses to be given both.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
         if config.xla.deterministic:
             os.environ.setdefault("NCCL_ALGO", "Ring")
-    ours = gpu_flags(config.xla) if on_gpu else ()
-    if flags := choose_flags(ours, config.xla, os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = flags
+    set_xla_flags(gpu_flags(config.xla) if on_gpu else (), config.xla)
 
 
 def enable_compilation_cache(config: Config, processes: int) -> None:
@@ -89,8 +89,9 @@ def gpu_flags(config: XlaConfig) -> tuple[str, ...]:
     return GPU_FLAGS + (OVERLAP_FLAGS if config.overlap else ()) + (DETERMINISTIC_FLAGS if config.deterministic else ())
 
 
-def choose_flags(ours: Sequence[str], config: XlaConfig, environment: str) -> str:
-    """XLA_FLAGS: those of ours that this jaxlib knows, under the config's, under the environment's."""
+def set_xla_flags(ours: Sequence[str], config: XlaConfig) -> None:
+    """Those of ours that this jaxlib knows, under the config's, under the environment's."""
+    environment = os.environ.get("XLA_FLAGS", "")
     taken = {_name(flag) for flag in environment.split()}
     wanted = {_name(flag): flag for flag in (*ours, *config.flags) if _name(flag) not in taken}
     refused = unknown_flags(tuple(wanted.values()))
@@ -100,7 +101,8 @@ def choose_flags(ours: Sequence[str], config: XlaConfig, environment: str) -> st
         raise InputError(f"{version} does not accept {' '.join(wrong)}. See xla.flags and xla.deterministic.")
     if refused:
         log.info(f"Left out XLA flags that {version} does not have: {' '.join(map(_name, refused))}")
-    return " ".join([*(flag for flag in wanted.values() if flag not in refused), *environment.split()])
+    if accepted := [flag for flag in wanted.values() if flag not in refused]:
+        os.environ["XLA_FLAGS"] = " ".join([*accepted, environment]).strip()
 
 
 @functools.cache

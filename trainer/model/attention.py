@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from longstride.trainer.model import blockwise, cudnn
 from longstride.trainer.model.plan import Plan
+from longstride.trainer.model.remat import as_attended
 
 
 def attend(plan: Plan, q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
@@ -16,7 +17,7 @@ def attend(plan: Plan, q: Array, k: Array, v: Array, segment_ids: Array) -> Arra
         return reference(q, k, v, segment_ids)
     in_blocks = partial(blockwise.attend, plan.precision)
     if plan.attention == "blockwise":
-        return in_blocks(q, k, v, segment_ids)
+        return as_attended(in_blocks(q, k, v, segment_ids))
     if not plan.documents:
         return cudnn.causal(q, k, v)
     packed = partial(cudnn.packed, cap=plan.model.max_documents)

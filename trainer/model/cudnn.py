@@ -19,7 +19,7 @@ def obstacle(model: ModelConfig, device: Any, documents: bool) -> str | None:
         return "it needs an NVIDIA GPU"
     try:
         fused.check_cudnn_version()
-    except RuntimeError:
+    except (RuntimeError, SystemError):  # Some versions fail to translate their own error.
         return "JAX finds no cuDNN library"
     generation = float(device.compute_capability)
     widest = 256 if generation >= 9 else 128

@@ -6,6 +6,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from longstride.data.errors import InputError
+from longstride.data.packing import Packing
 from longstride.trainer.config import Config
 from longstride.trainer.model import cudnn
 from longstride.trainer.model.config import ModelConfig
@@ -48,9 +49,7 @@ def make_plan(model: ModelConfig, mesh: Mesh, documents: bool = True) -> Plan:
 
 
 def training_plan(config: Config, mesh: Mesh) -> Plan:
-    data = config.data
-    documents = data.packing == "document" if data.mask_attention is None else data.mask_attention
-    plan = make_plan(config.model, mesh, documents)
+    plan = make_plan(config.model, mesh, Packing.of(config.data).mask_attention)
     if config.model.attention == "cudnn" and plan.cudnn_obstacle:
         raise InputError(f"model.attention is cudnn, but {plan.cudnn_obstacle}. Set model.attention=auto.")
     return replace(plan, sharding=replace(plan.sharding, reduce_dtype=config.optimizer.reduce_dtype))

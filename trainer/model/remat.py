@@ -16,6 +16,11 @@ def as_product(x: Array) -> Array:
     return checkpoint_name(x, "product")  # type: ignore[no-any-return]
 
 
+def as_attended(x: Array) -> Array:
+    """Mark a result that `remat: attention` keeps too."""
+    return checkpoint_name(x, "attended")  # type: ignore[no-any-return]
+
+
 def with_remat(plan: Plan, layer: Callable[..., Array]) -> Callable[..., Array]:
     if plan.model.remat == "none" and plan.sharding.size("fsdp") == plan.sharding.size("tensor") == 1:
         return layer
@@ -29,8 +34,8 @@ def with_remat(plan: Plan, layer: Callable[..., Array]) -> Callable[..., Array]:
     return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scans)  # type: ignore[attr-defined]
 
 
-def _attention(primitive: Any, *_: Any, **__: Any) -> bool:
-    return bool(primitive.name == cudnn.FORWARD_PRIMITIVE)
+def _attention(primitive: Any, *_: Any, **parameters: Any) -> bool:
+    return bool(primitive.name == cudnn.FORWARD_PRIMITIVE or parameters.get("name") == "attended")
 
 
 def _all_but_gathers(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -30,8 +30,12 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
 def hardware_flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """The same with what `model.remat` computes twice, for HFU. A layer's last product is never needed again."""
     projections = _projection_flops(model) - 2 * model.layers * model.mlp_dim * model.dim
-    attention = _attention_flops(model, seq_len)
-    again = {"none": 0, "dots": 0, "attention": projections, "full": projections + attention}
+    again = {
+        "none": 0,
+        "dots": 0,
+        "attention": projections - 2 * model.layers * model.heads * model.head_dim * model.dim,
+        "full": projections + _attention_flops(model, seq_len),
+    }
     return flops_per_token(model, seq_len) + again[model.remat]
 
 

@@ -11,8 +11,9 @@ from jax import Array, lax
 from longstride.data.batch import Batch
 from longstride.trainer.model import rope
 from longstride.trainer.model.attention import attend
+from longstride.trainer.model.noise import Key
 from longstride.trainer.model.plan import Plan
-from longstride.trainer.model.remat import as_product, with_remat
+from longstride.trainer.model.remat import as_attended, as_product, with_remat
 
 Params = dict[str, Any]
 
@@ -22,7 +23,7 @@ class Context(NamedTuple):
 
     segment_ids: Array
     rotation: rope.Rotation
-    dropout_keys: Array | None
+    dropout_keys: Key | None
     """One for each of this device's tokens, or None when not training."""
 
 
@@ -43,13 +44,13 @@ class Block(nnx.Module):
 
 
 class Attention(Block):
-    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+    def __init__(self, plan: Plan, key: Key):
         super().__init__(plan)
         m = plan.model
-        self.q = _normal(rngs, m.init_std, dim=m.dim, heads=m.heads * m.head_dim)
-        self.k = _normal(rngs, m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
-        self.v = _normal(rngs, m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
-        self.o = _normal(rngs, m.init_std / (2 * m.layers) ** 0.5, heads=m.heads * m.head_dim, dim=m.dim)
+        self.q = _normal(key.fold(0), m.init_std, dim=m.dim, heads=m.heads * m.head_dim)
+        self.k = _normal(key.fold(1), m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
+        self.v = _normal(key.fold(2), m.init_std, dim=m.dim, heads=m.kv_heads * m.head_dim)
+        self.o = _normal(key.fold(3), m.init_std / (2 * m.layers) ** 0.5, heads=m.heads * m.head_dim, dim=m.dim)
         if m.qk_norm:
             self.q_norm, self.k_norm = _ones(m.head_dim), _ones(m.head_dim)
 
@@ -64,12 +65,12 @@ class Attention(Block):
 
 
 class Mlp(Block):
-    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+    def __init__(self, plan: Plan, key: Key):
         super().__init__(plan)
         m = plan.model
-        self.gate = _normal(rngs, m.init_std, dim=m.dim, mlp=m.mlp_dim)
-        self.up = _normal(rngs, m.init_std, dim=m.dim, mlp=m.mlp_dim)
-        self.down = _normal(rngs, m.init_std / (2 * m.layers) ** 0.5, mlp=m.mlp_dim, dim=m.dim)
+        self.gate = _normal(key.fold(0), m.init_std, dim=m.dim, mlp=m.mlp_dim)
+        self.up = _normal(key.fold(1), m.init_std, dim=m.dim, mlp=m.mlp_dim)
+        self.down = _normal(key.fold(2), m.init_std / (2 * m.layers) ** 0.5, mlp=m.mlp_dim, dim=m.dim)
 
     def __call__(self, x: Array) -> Array:
         gate, up = (as_product(self.project(x, weight)) for weight in (self.gate, self.up))
@@ -77,30 +78,30 @@ class Mlp(Block):
 
 
 class Layer(Block):
-    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+    def __init__(self, plan: Plan, key: Key):
         super().__init__(plan)
-        self.attention_norm, self.attention = _ones(plan.model.dim), Attention(plan, rngs)
-        self.mlp_norm, self.mlp = _ones(plan.model.dim), Mlp(plan, rngs)
+        self.attention_norm, self.attention = _ones(plan.model.dim), Attention(plan, key.fold(0))
+        self.mlp_norm, self.mlp = _ones(plan.model.dim), Mlp(plan, key.fold(1))
 
     def __call__(self, x: Array, index: Array, context: Context) -> Array:
         gather, scatter = self.plan.sharding.gather_tokens, self.plan.sharding.scatter_tokens
-        attended = as_product(scatter(self.attention(gather(self.rms_norm(x, self.attention_norm)), context)))
+        attended = as_attended(scatter(self.attention(gather(self.rms_norm(x, self.attention_norm)), context)))
         x = x + _dropout(attended, self.plan.model.dropout, context.dropout_keys, 2 * index)
         mixed = scatter(self.mlp(gather(self.rms_norm(x, self.mlp_norm))))
         return x + _dropout(mixed, self.plan.model.dropout, context.dropout_keys, 2 * index + 1)
 
 
 class Transformer(Block):
-    def __init__(self, plan: Plan, rngs: nnx.Rngs):
+    def __init__(self, plan: Plan, key: Key):
         super().__init__(plan)
         m = plan.model
-        self.embedding = self._new_table(rngs)
-        self.layers = jax.vmap(lambda key: Layer(plan, nnx.Rngs(key)))(jax.random.split(rngs.params(), m.layers))
+        self.embedding = self._new_table(key.fold(0))
+        self.layers = jax.vmap(partial(Layer, plan))(key.fold(1).fold(jnp.arange(m.layers)))
         self.final_norm = _ones(m.dim)
         if not m.tie_embeddings:
-            self.head = self._new_table(rngs)
+            self.head = self._new_table(key.fold(2))
 
-    def __call__(self, batch: Batch, dropout_keys: Array | None = None) -> tuple[Array, Array]:
+    def __call__(self, batch: Batch, dropout_keys: Key | None = None) -> tuple[Array, Array]:
         """The last hidden state of all the batch's tokens, and this device's rows of the output table."""
         model, sharding = self.plan.model, self.plan.sharding
         context = Context(batch.segment_ids, rope.rotation(model, batch.positions), dropout_keys)
@@ -127,14 +128,14 @@ class Transformer(Block):
         found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         return found.astype(self.plan.precision.operands).astype(self.plan.precision.activations)
 
-    def _new_table(self, rngs: nnx.Rngs) -> nnx.Param[Array]:
+    def _new_table(self, key: Key) -> nnx.Param[Array]:
         m = self.plan.model
-        table = _normal(rngs, m.init_std, vocab=m.padded_vocab, dim=m.dim)
+        table = _normal(key, m.init_std, vocab=m.padded_vocab, dim=m.dim)
         return table.replace(jnp.where(jnp.arange(m.padded_vocab)[:, None] < m.vocab_size, table[...], 0))
 
 
-def init_params(plan: Plan, key: Array) -> Params:
-    return nnx.to_pure_dict(nnx.state(Transformer(plan, nnx.Rngs(key))))
+def init_params(plan: Plan, key: Key) -> Params:
+    return nnx.to_pure_dict(nnx.state(Transformer(plan, key)))
 
 
 def with_params(plan: Plan, params: Params) -> Transformer:
@@ -152,11 +153,11 @@ def param_specs(plan: Plan) -> Params:
 
 @cache
 def _abstract(plan: Plan) -> Transformer:
-    return jax.eval_shape(lambda: Transformer(plan, nnx.Rngs(0)))  # type: ignore[no-any-return]
+    return jax.eval_shape(lambda: Transformer(plan, Key.of(0)))  # type: ignore[no-any-return]
 
 
-def _normal(rngs: nnx.Rngs, std: float, **sizes: int) -> nnx.Param[Array]:
-    return nnx.Param(std * jax.random.normal(rngs.params(), tuple(sizes.values())), axes=tuple(sizes))
+def _normal(key: Key, std: float, **sizes: int) -> nnx.Param[Array]:
+    return nnx.Param(std * key.normal(*sizes.values()), axes=tuple(sizes))
 
 
 def _ones(size: int) -> nnx.Param[Array]:
@@ -176,9 +177,8 @@ def _swiglu(gate: Array, up: Array) -> Array:
     return (half * (1 + jnp.tanh(half)) * up).astype(up.dtype)  # SiLU, in the form that XLA computes fastest.
 
 
-def _dropout(x: Array, rate: float, keys: Array | None, site: Array) -> Array:
+def _dropout(x: Array, rate: float, keys: Key | None, site: Array) -> Array:
     """Each token has its own key, so the mask is the same on any mesh and with any number of microbatches."""
     if keys is None:
         return x
-    kept = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape[1:]))(keys)
-    return jnp.where(kept, x / (1 - rate), 0)
+    return jnp.where(keys.fold(site).uniform(x.shape[1]) >= rate, x / (1 - rate), 0)

@@ -1,0 +1,1 @@
+"""Compiling a step for a cluster that is not there."""
