@@ -65,7 +65,6 @@ class ClusterConfig(Section):
     deadline: Duration | None = None
     """How long the whole run may take. With no `mfu`, the plan says what that needs."""
     failures: FailureRecord | None = None
-    """If unset, `checkpoint.mean_time_between_failures` is taken."""
     restart: Seconds = 300.0
     """From a failure until the next step, less the time to restore."""
     save_stall: Seconds | None = None

@@ -87,7 +87,7 @@ class Acceptance:
 
     def _check_fit(self) -> Finding:
         """The memory of a step is an estimate, so only a state and gradients that cannot fit are a failure."""
-        found, shapes = self._figures(), self._plan.workload.shapes
+        shapes, found = self._plan.workload.shapes, self._figures()
         sizes = self._config.mesh.shape(found.devices)
         machine = replace(self._plan.machine, mesh=sizes, device_memory=found.device_memory)
         memory = estimate_memory(self._config, machine, shapes)

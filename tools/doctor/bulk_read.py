@@ -16,7 +16,7 @@ from longstride.tools.doctor.survey import Record, survey
 from longstride.tools.planner.figures import format_rate
 from longstride.trainer.cluster.peers import Peers
 
-_SMALLEST_READ = 16 << 10
+_SMALLEST_READ = 4 << 10
 _LARGEST_READ = 16 << 20
 _SLOW_SHARE = 0.5
 

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.errors import JaxRuntimeError
+
 from longstride.data.errors import LongstrideError
 from longstride.tools.doctor.findings import Finding
 from longstride.trainer.cluster.activity import Activity
@@ -27,7 +29,7 @@ class Checklist:
         with self._activity.phase(deadline):
             try:
                 self.findings[name] = check()
-            except (LongstrideError, OSError) as error:
+            except (LongstrideError, OSError, JaxRuntimeError) as error:
                 self.findings[name] = Finding(name, "failed", str(error))
 
     def skip(self, name: str, why: str) -> None:

@@ -78,7 +78,7 @@ def judge_save(config: Config, plan: Plan, sealed: Record, stall: float) -> Find
 def check_restore(peers: Peers, config: Config, mesh: Mesh, folder: Path) -> Finding:
     """Of what `check_save` left in the folder. A restore checks every array against its fingerprint."""
     own_files = folder.glob(f"checkpoints/*/{ARRAYS_FOLDER}/ocdbt.process_{peers.rank}/**/*")
-    peers.together("emptying the page cache", lambda: page_cache.forget(filter(Path.is_file, own_files)))
+    peers.together("emptying the page cache", lambda: page_cache.forget(path for path in own_files if path.is_file()))
     target, limit = abstract_state(config, mesh), config.cluster.targets.load
     with Checkpointer(folder, _settings(config), peers) as checkpointer:
         started = time.monotonic()

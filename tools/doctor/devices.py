@@ -113,12 +113,11 @@ def check_collective(peers: Peers) -> Finding:
     def measure() -> Record:
         mesh, split = Mesh(np.array(jax.devices()), ("all",)), PartitionSpec("all")
         pattern = (np.arange(length, dtype=np.int32) % 7).astype(np.float32)[None]
-        parts = jax.make_array_from_callback(
-            (count, length), NamedSharding(mesh, split), lambda index: pattern + index[0].start % 5
-        )
+        own = [jax.device_put(pattern + device.id % 5, device) for device in jax.local_devices()]
+        parts = jax.make_array_from_single_device_arrays((count, length), NamedSharding(mesh, split), own)
         total = jax.jit(jax.shard_map(add_up, mesh=mesh, in_specs=split, out_specs=split))
         seconds, sums = _best_time(lambda: total(parts), repeats=1)
-        expected = count * pattern + sum(index % 5 for index in range(count))
+        expected = count * pattern + sum(device.id % 5 for device in jax.devices())
         wrong = [shard.device.id for shard in sums.addressable_shards if not np.array_equal(shard.data, expected)]
         return {"seconds": seconds, "wrong": wrong}
 

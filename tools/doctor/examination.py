@@ -13,6 +13,7 @@ from longstride.trainer.cluster.activity import Activity
 from longstride.trainer.cluster.join import joined
 from longstride.trainer.cluster.peers import Peers
 from longstride.trainer.config import Config
+from longstride.trainer.devices.setup import enable_compilation_cache
 
 
 def examine(config: Config, visit: Visit) -> list[Finding]:
@@ -25,6 +26,7 @@ def examine(config: Config, visit: Visit) -> list[Finding]:
                 peers = job.enter_context(joined(config))
         except FaultError as error:
             return [Finding("hosts", "failed", str(error))]
+        enable_compilation_cache(config, peers.size)
         visit = replace(visit, name=peers.from_leader("naming the visit", lambda: visit.name))
         checks = Checklist(peers, activity)
         with contextlib.ExitStack() as cleanup:

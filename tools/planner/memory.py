@@ -10,7 +10,8 @@ from longstride.trainer.model.size import stored_shapes
 
 USABLE_MEMORY = 0.9
 """The share of a GPU that XLA's allocator takes."""
-_LOSS_CHUNK = 512
+_LOGITS_AT_ONCE = 2**29
+"""As the model chooses on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def estimate_memory(config: Config, machine: Machine, shapes: list[tuple[int, in
     """For the largest of the run's (batch size, seq_len)."""
     model, (data, fsdp, tensor) = config.model, machine.mesh
     shards = tensor * (fsdp if model.dim % fsdp == 0 else 1)
-    microbatches = config.train.microbatches
+    microbatches, columns = config.train.microbatches, model.padded_vocab / tensor
     tokens = max(math.ceil(rows / (data * fsdp * microbatches)) * seq_len for rows, seq_len in shapes)
     parts = (
         checkpoint_bytes(config) / shards,
@@ -44,7 +45,7 @@ def estimate_memory(config: Config, machine: Machine, shapes: list[tuple[int, in
         4 * _weights(model) / shards * min(microbatches, 2),
         _gathered_bytes(model) / tensor if shards > tensor else 0.0,
         tokens * _activation_bytes(model, max(seq_len for _, seq_len in shapes), tensor),
-        3 * 4 * min(tokens, model.loss_chunk or _LOSS_CHUNK) * model.padded_vocab / tensor,
+        (4 + _width(model.compute_dtype)) * min(tokens * columns, model.loss_chunk * columns or _LOGITS_AT_ONCE),
     )
     available = None if machine.device_memory is None else USABLE_MEMORY * machine.device_memory
     return Memory(*parts, sum(parts), available, None if available is None else sum(parts) <= available)

@@ -7,12 +7,15 @@ from longstride.tools.planner.inputs import Inputs
 from longstride.tools.planner.machine import Machine
 from longstride.tools.planner.measured import Measurements, first
 from longstride.tools.planner.storage import acceptance_target, cold_start_rate, write_rate_needed
-from longstride.tools.planner.timing import Timing, count_saves
+from longstride.tools.planner.timing import DAY, Timing, count_saves
 from longstride.tools.planner.waste import SaveModel, SaveTimes
 from longstride.tools.planner.workload import Workload
+from longstride.trainer.checkpoint.config import CheckpointConfig
 from longstride.trainer.config import Config
+from longstride.trainer.hardware import FailureRecord
 
 DEFAULT_RATE = 1e9
+LLAMA_3_FAILURES = FailureRecord(count=419, time=54 * DAY, gpus=16_384)
 STORE_FACTORS = (2, 4, 10)
 _COPY_RATE = 10e9
 """From a device to its host."""
@@ -134,10 +137,11 @@ def _of_this_size(measurements: Measurements, size: int, inputs: Inputs) -> Meas
 
 
 def _choose_mtbf(config: Config, devices: int, inputs: Inputs) -> float:
-    name, record = "Mean time between failures", config.cluster.failures
-    if record is None:
-        mtbf = max(config.checkpoint.mean_time_between_failures, 0.001)
-        return inputs.assumed(name, "seconds", mtbf, "checkpoint.mean_time_between_failures; or set cluster.failures")
+    name, own = "Mean time between failures", config.checkpoint.mean_time_between_failures
+    if config.cluster.failures is None and own != CheckpointConfig().mean_time_between_failures:
+        return inputs.assumed(name, "seconds", max(own, 0.001), "checkpoint.mean_time_between_failures")
+    record = config.cluster.failures or LLAMA_3_FAILURES
     gpus = record.gpus or devices
-    origin = f"cluster.failures: {record.count:,} in {format_seconds(record.time)} on {gpus:,} GPUs"
+    seen = f"{record.count:,} in {format_seconds(record.time)} on {gpus:,} GPUs"
+    origin = f"cluster.failures: {seen}" if config.cluster.failures else f"Llama 3's {seen}; set cluster.failures"
     return inputs.assumed(name, "seconds", record.time / record.count * gpus / devices, origin)

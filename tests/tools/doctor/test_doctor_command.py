@@ -16,7 +16,7 @@ from support.plans import input_named, plan
 from support.runs import Ranks, snapshot, tiny_config, wait_until
 from support.throttle import throttled
 
-# One step in a second or more, so that a busy test machine does not miss the rate of rows.
+# A slow pace, so that a busy test machine does not miss the rate of rows.
 UNHURRIED = "cluster.deadline=10 min"
 IN_A_FOLDER_OF_ITS_OWN = """
 import os
@@ -83,17 +83,17 @@ def test_a_throttled_store_fails_and_the_same_store_at_full_speed_does_not(tmp_p
     corpus = f"{s3.new_bucket()}/prose"
     s3.filesystem.put(str(sample.corpus_folder("builtin:prose")), corpus, recursive=True)
 
-    def examine(endpoint, pace):
+    def examine(endpoint, *arguments):
         sources = f"data.sources={{far: {{path: '{corpus}', storage_options: {{endpoint_url: '{endpoint}'}}}}}}"
-        needs = ["cluster.targets.load=25s", pace, "checkpoint.archive.path=" + corpus + "-archive"]
+        needs = ["cluster.targets.load=25s", "checkpoint.archive.path=" + corpus + "-archive"]
         archive = f"checkpoint.archive.options.endpoint_url={s3.endpoint}"
-        return call("doctor", tiny_config(tmp_path), sources, *needs, archive, "--seconds=1", "--json")
+        return call("doctor", tiny_config(tmp_path), sources, *needs, archive, *arguments, "--json")
 
     with throttled(s3.endpoint, 20_000) as slow:
-        failed = failures(examine(slow, "cluster.mfu=null"))
+        failed = failures(examine(slow, "--seconds=1"))
     assert sorted(failed) == ["bulk read", "cold fill"]
     assert "reads too slowly" in failed["bulk read"] and "Rows come too slowly" in failed["cold fill"]
-    examine(s3.endpoint, "cluster.deadline=1h").expect(0)
+    examine(s3.endpoint, "cluster.deadline=1h", "--seconds=3").expect(0)
     assert not s3.filesystem.find(corpus + "-archive")
 
 

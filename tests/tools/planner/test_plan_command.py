@@ -15,7 +15,7 @@ model: {layers: 32, dim: 4096, heads: 32, mlp_dim: 11008, vocab_size: 32000, rem
 data: {seq_len: 4096, sources: {web: {path: absent, stock: 1T}}}
 train: {batch_size: 1024, microbatches: 4, length: 2T tokens}
 checkpoint: {every: auto, archive: {path: archive}}
-cluster: {gpu: H100, hosts: 16}
+cluster: {gpu: H100, hosts: 16, failures: {count: 4, time: 1 day}}
 """
 
 
@@ -111,6 +111,16 @@ def test_what_does_not_fit_is_named(override, warning):
     assert warnings_about(plan("7b.yaml", override), warning)
 
 
+def test_failures_scale_with_the_number_of_gpus_unless_a_time_is_given():
+    def mtbf(*overrides):
+        return plan("7b.yaml", *overrides)["saving"]["times"]["mtbf"]
+
+    assert mtbf() == 6 * 3600
+    assert mtbf("cluster.failures.gpus=64") == 3 * 3600
+    assert mtbf("cluster.failures=null") == pytest.approx(54 * 86400 / 419 * 16384 / 128)
+    assert mtbf("cluster.failures=null", "checkpoint.mean_time_between_failures=2h") == 2 * 3600
+
+
 def test_retention_settings_change_the_space():
     def ours(*overrides):
         return plan("7b.yaml", "train.length=10000 steps", "checkpoint.every=100 steps", *overrides)["ours"]
@@ -130,7 +140,7 @@ def test_retention_settings_change_the_space():
         ["cluster={deadline: 1ms, restart: 0s, save_stall: 0s, price: 0}"],
         ["cluster.failures={count: 9e18, time: 1ms, gpus: 1}", "checkpoint.every=auto"],
         ["cluster={hosts: 9e18, storage: {read: 1 B/s, write: 1 B/s, size: 0 B}}"],
-        ["checkpoint={mean_time_between_failures: 0s, every: 1ms}"],
+        ["cluster.failures=null", "checkpoint={mean_time_between_failures: 0s, every: 1ms}"],
     ],
 )
 def test_extreme_inputs_give_finite_figures(overrides):
