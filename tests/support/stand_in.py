@@ -74,7 +74,7 @@ def train(config, flags, activity):
 
 def main():
     faults.install()
-    config = load_config(sys.argv[2])
+    config = load_config(sys.argv[2], [word for word in sys.argv[3:] if not word.startswith("--")])
     activity, outcome = Activity(config), "error"
     try:
         outcome = train(config, sys.argv[3:], activity)

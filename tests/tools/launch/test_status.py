@@ -1,9 +1,10 @@
 import json
 
-import numpy as np
+import jax.numpy as jnp
 import pytest
 
 from longstride.tools.launch.status import read_status
+from longstride.trainer.checkpoint.checkpointer import Checkpointer
 from longstride.trainer.events import append_record
 from support.commands import call
 
@@ -40,10 +41,8 @@ def test_a_run_that_fell_silent_is_down_and_has_no_finish(run):
 
 
 def test_the_command_shows_the_newest_verified_step_and_the_ledger(run):
-    from longstride.trainer.checkpoint.checkpointer import Checkpointer
-
     with Checkpointer(run) as checkpointer:
-        checkpointer.save(20, {"weights": np.ones(4, np.float32)})
+        checkpointer.save(20, {"weights": jnp.ones(4)})
     assert call("status", run, "--json").expect(0).json["last_verified"]["step"] == 20
     lines = [" ".join(line.split()) for line in call("status", run).expect(0).out.splitlines()]
     assert {"step 30 of 100", "MFU 40.0%", "useful steps 60.0 s 60.0%", "wall time 100.0 s 100.0%"} <= set(lines)
