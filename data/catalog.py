@@ -1,6 +1,7 @@
 """All the sources of a run, opened by one process, checked against each other and the model, and sent to the rest."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from longstride.data.config import DataConfig
 from longstride.data.errors import InputError
-from longstride.data.files import Files
-from longstride.data.opening import open_source
+from longstride.data.files import FIRST_PATIENCE, Files
+from longstride.data.opening import SAMPLE_TOKENS, open_source
 from longstride.data.packing import Packing
 from longstride.data.reader import SourceReader
 from longstride.data.source import Source
@@ -47,8 +48,12 @@ class Catalog:
 def open_catalog(config: DataConfig, vocab_size: int | None) -> Catalog:
     if not config.sources:
         raise InputError("data.sources is empty. Name one, like: data: {sources: {web: {path: corpus/web}}}")
-    sources = {name: open_source(name, source, vocab_size) for name, source in config.sources.items()}
+    patience = min(config.patience, FIRST_PATIENCE)
+    sources = {
+        name: open_source(name, source, vocab_size, patience=patience) for name, source in config.sources.items()
+    }
     check_tokenizers(list(sources.values()), vocab_size)
+    _warn_of_unlike_separators(list(sources.values()))
     if Packing.of(config).needs_boundaries:
         for source in sources.values():
             check_boundaries(source)
@@ -63,11 +68,11 @@ def check_tokenizers(sources: list[Source], vocab_size: int | None) -> None:
             continue
         for other, name in known.items():
             if not tokenizer.matches(other):
+                certain = tokenizer.identity and other.identity
+                advice = "" if certain else " If those are two names for one, give it as each source's `tokenizer`."
                 raise InputError(
                     f"Sources {name} and {source.name} were written with different tokenizers, {other.name} and "
-                    f"{tokenizer.name}, so the same id means different things in them."
-                    + " If those are two names for one, give it as each source's `tokenizer`."
-                    * (not (tokenizer.identity and other.identity))
+                    f"{tokenizer.name}, so the same id means different things in them.{advice}"
                 )
         known.setdefault(tokenizer, source.name)
 
@@ -86,18 +91,24 @@ def check_boundaries(source: Source) -> None:
         log.warning("%s first %s tokens. Is that the right id?", problem, f"{SEPARATOR_SEARCH:,}")
 
 
+def _warn_of_unlike_separators(sources: list[Source]) -> None:
+    """Where shards do not record their tokenizer, this is the only sign that there are two."""
+    ends = {s.separator.id: s for s in sources if s.separator and s.separator.kind == "eos"}
+    if len(ends) > 1 and not all(source.tokenizer for source in ends.values()):
+        listed = ", ".join(f"{source.name} with {eos_id}" for eos_id, source in ends.items())
+        log.warning("Sources end their documents differently: %s. Do they share a tokenizer?", listed)
+
+
 def _separator_occurs(source: Source) -> bool:
-    files, start, limit = Files(), 0, min(source.tokens, SEPARATOR_SEARCH)
-    reader = SourceReader(source, files)
-    try:
+    start, limit = 0, min(source.tokens, SEPARATOR_SEARCH)
+    with closing(Files()) as files:
+        reader = SourceReader(source, files)
         while source.separator and start < limit:
-            count = min(max(start, 1024), limit - start)
+            count = min(max(start, SAMPLE_TOKENS), limit - start)
             if source.separator.id in reader.read(start, count):
                 return True
             start += count
-        return False
-    finally:
-        files.close()
+    return False
 
 
 def _check_range(source: Source, vocab_size: int | None) -> None:
@@ -105,6 +116,14 @@ def _check_range(source: Source, vocab_size: int | None) -> None:
     needs = [(f"its {source.separator}", source.separator.id + 1)] if source.separator else []
     if tokenizer and tokenizer.vocab_size:
         needs.append((f"its tokenizer, {tokenizer.name},", tokenizer.vocab_size))
+    elif vocab_size is not None and vocab_size > room:
+        log.warning(
+            "Source %s holds %s tokens, too narrow for model.vocab_size (%d). If its tokenizer is the model's, its "
+            "larger ids were cut short when it was written.",
+            source.name,
+            source.dtype,
+            vocab_size,
+        )
     for what, needed in needs:
         problem = f"Source {source.name}: {what} needs a vocabulary of {needed:,}"
         if needed > room:

@@ -89,7 +89,7 @@ class CacheConfig(Section):
     size: Bytes = 10 * 10**9
     """The quota that all processes of a host share."""
     ahead: Positive = 10_000
-    """The most steps that are read ahead."""
+    """The most steps that are read ahead. As many consumed ones are kept, while there is room."""
 
 
 class DataConfig(Section):

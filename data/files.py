@@ -19,6 +19,9 @@ from longstride.data.storage import open_location, retrying
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+FIRST_PATIENCE = 20.0
+"""Seconds, for a store that has not answered yet and may be a typing mistake."""
+_STAMP_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "created")
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -27,6 +30,9 @@ class Entry(NamedTuple):
     size: int
     stamp: str
     """Changes when the file is written again."""
+
+
+BROKEN_LINK = Entry(False, 0, "a link that leads nowhere")
 
 
 class _Handle:
@@ -50,10 +56,20 @@ class _MappingRefusedError(Exception):
 
 
 class Files:
-    """What the stores of one process share: a bounded set of open files, their patience, and a count of bytes."""
+    """What the stores of one process share: a bounded set of open files, their patience, and a count of bytes.
 
-    def __init__(self, *, mapped: bool = False, max_open: int = 64, patience: float = 20.0) -> None:
-        self.patience = patience
+    A refusal of access is bad input at first. Once the files are `known_readable` it is a fault, and is retried.
+    """
+
+    def __init__(
+        self,
+        *,
+        mapped: bool = False,
+        max_open: int = 64,
+        patience: float = FIRST_PATIENCE,
+        known_readable: bool = False,
+    ) -> None:
+        self.patience, self.known_readable = patience, known_readable
         self.bytes_fetched = 0
         self.closed = False
         self.handle = functools.lru_cache(maxsize=max_open)(self._open)
@@ -72,7 +88,8 @@ class Files:
         self.closed = True
         self.handle.cache_clear()
 
-    def _open(self, path: str) -> _Handle:
+    def _open(self, store: "Store", name: str) -> _Handle:
+        path = store.location(name)
         try:
             return _Handle(path, self._mapped)
         except _MappingRefusedError as error:
@@ -92,6 +109,8 @@ class Store(ABC):
 
     def read(self, name: str, start: int, size: int) -> bytes | memoryview:
         """Exactly these bytes."""
+        if size == 0:
+            return b""
         try:
             content = self._read(name, start, size)
         except LongstrideError:
@@ -106,8 +125,13 @@ class Store(ABC):
         self.files.count(size)
         return content
 
-    def mapping(self, name: str) -> memoryview | None:
-        """The whole file, if it is memory-mapped."""
+    def read_all(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        entry = self.entry(name)
+        return bytes(self.read(name, 0, entry.size)) if entry and not entry.is_folder else None
+
+    def mapped_integers(self, name: str, offset: int, count: int) -> memoryview | None:
+        """A run of 64-bit integers, if the file is memory-mapped."""
         return None
 
     def entry(self, name: str) -> Entry | None:
@@ -129,9 +153,9 @@ class Store(ABC):
                 raise FaultError(f"{location}: the reader was closed.")
             try:
                 return action()
-            except PermissionError as error:
-                raise InputError(f"{location} may not be read: {error}") from error
-            except OSError:
+            except OSError as error:
+                if isinstance(error, PermissionError) and not self.files.known_readable:
+                    raise InputError(f"{location} may not be read: {error}") from error
                 self.files.handle.cache_clear()  # A handle may have gone stale with its server.
                 raise
 
@@ -160,14 +184,15 @@ class Store(ABC):
 
 
 class LocalStore(Store):
-    def mapping(self, name: str) -> memoryview | None:
+    def mapped_integers(self, name: str, offset: int, count: int) -> memoryview | None:
         try:
-            return self.files.handle(self.location(name)).view
+            view = self.files.handle(self, name).view
         except OSError:
             return None  # The caller reads instead, which tries again and explains.
+        return None if view is None or len(view) < offset + 8 * count else view[offset : offset + 8 * count].cast("q")
 
     def _read(self, name: str, start: int, size: int) -> bytes | memoryview:
-        handle = self.files.handle(self.location(name))
+        handle = self.files.handle(self, name)
         return os.pread(handle.descriptor, size, start) if handle.view is None else handle.view[start : start + size]
 
     def _entry(self, name: str) -> Entry | None:
@@ -180,9 +205,8 @@ class LocalStore(Store):
         return Entry(stat.S_ISDIR(status.st_mode), status.st_size, str(status.st_mtime_ns))
 
     def _entries(self, folder: str) -> dict[str, Entry]:
-        # A link that leads nowhere is listed, so that opening it fails, instead of a shard being left out.
-        lost = Entry(False, 1, "")
-        return {name: self._entry(os.path.join(folder, name)) or lost for name in os.listdir(self.location(folder))}
+        names = os.listdir(self.location(folder))
+        return {name: self._entry(os.path.join(folder, name)) or BROKEN_LINK for name in names}
 
     def _glob(self, pattern: str) -> list[str]:
         return [name.rstrip("/") for name in glob.glob(pattern, root_dir=self.root, recursive=True)]
@@ -195,7 +219,7 @@ class RemoteStore(Store):
         self._prefix = f"{path.rstrip('/')}/" if path else ""
 
     def _read(self, name: str, start: int, size: int) -> bytes:
-        return bytes(self._filesystem.cat_file(self._prefix + name, start=start, end=start + size)) if size else b""
+        return bytes(self._filesystem.cat_file(self._prefix + name, start=start, end=start + size))
 
     def _entry(self, name: str) -> Entry | None:
         try:
@@ -206,12 +230,19 @@ class RemoteStore(Store):
     def _entries(self, folder: str) -> dict[str, Entry]:
         path = (self._prefix + folder).rstrip("/")
         listed = {item["name"].rstrip("/"): item for item in self._filesystem.ls(path, detail=True)}
-        return {name.rpartition("/")[2]: _remote_entry(item) for name, item in listed.items() if name != path}
+        listed.pop(path, None)
+        # A web server's index gives names alone.
+        bare = [name for name, item in listed.items() if item["type"] == "file" and item.get("size") is None]
+        listed |= {name: self._filesystem.info(name) for name in bare}
+        return {name.rpartition("/")[2]: _remote_entry(item) for name, item in listed.items()}
 
     def _glob(self, pattern: str) -> list[str]:
         return [name.removeprefix(self._prefix) for name in self._filesystem.glob(self._prefix + pattern)]
 
 
 def _remote_entry(info: Mapping[str, Any]) -> Entry:
-    stamp = next((info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if key in info), "")
-    return Entry(info["type"] == "directory", info.get("size") or 0, str(stamp))
+    stamp = next((info[key] for key in _STAMP_KEYS if key in info), "")
+    is_folder = info["type"] == "directory" or info.get("mimetype") == "text/html"
+    if info.get("size") is None and not is_folder:
+        raise InputError(f"{info['name']}: its store does not tell its size, so it cannot be read by range.")
+    return Entry(is_folder, info.get("size") or 0, str(stamp))

@@ -32,7 +32,7 @@ def check_width(ids: NDArray[Any], location: str, vocab_size: int | None) -> Non
     width = ids.dtype.itemsize
     # The upper half of an id that was cut in two is tiny: below 4 for 32-bit ids in any vocabulary up to 262,144.
     tiny = 4 if width == 2 else 1
-    if width < 8 and int(ids[1::2].max()) < tiny <= int(ids[::2].max()) // 4:
+    if width < 8 and int(ids[1::2].max()) < tiny and np.count_nonzero(ids[::2] >= 4) > len(ids) // 4:
         clue, likely = "every second value is tiny", f"uint{16 * width}"
     elif width > 2 and np.count_nonzero(ids >= max(vocab_size or 0, _NO_VOCABULARY_IS_LARGER)) > len(ids) // 2:
         clue, likely = "most values are larger than any vocabulary", f"uint{4 * width}"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from longstride.data.errors import InputError, MissingPathError
-from longstride.data.files import Entry, Files, Store
+from longstride.data.files import BROKEN_LINK, Entry, Files, Store
 from longstride.data.manifest import MANIFEST_FILE, UNFINISHED_FILE
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ _TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
 _SIDECARS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
 _NEVER_TOKENS = (*_SIDECARS, ".json", ".parquet", ".pkl", ".md", ".txt", ".yaml", UNFINISHED_FILE)
 _WILDCARD = re.compile(r"[*?\[]")
+_MEGATRON_CACHE = re.compile(r"[_-](doc|document|sample|shuffle|dataset)_(idx|index)\.npy$")
+"""The tables of sample order that Megatron and GPT-NeoX leave beside a corpus."""
 _HELD_OUT = re.compile(r"(^|[/_.-])(val|valid|validation|test)([/_.-]|$)")
 
 
@@ -42,7 +44,7 @@ def list_source(path: str, files: Files, options: Mapping[str, str | bool]) -> L
     elif (entry := (store := files.store(path, options)).entry("")) and entry.is_folder:
         entries = _walk(store, "")
         _refuse_orphans(store, entries)
-        listing = Listing(store, _in_order(n for n in entries if n.endswith(_TOKEN_SUFFIXES)), entries, True)
+        listing = Listing(store, _in_order(filter(_is_token_file, entries)), entries, True)
     else:
         listing = _list_file(files.store(f"{parent}/", options), name)
     _check_selection(path, listing)
@@ -72,11 +74,11 @@ def _list_glob(path: str, files: Files, options: Mapping[str, str | bool]) -> Li
     for match in filter(entries.__contains__, matches):
         if entries[match].is_folder:
             entries |= (inside := _walk(store, match))
-            shards |= {name for name in inside if name.endswith(_TOKEN_SUFFIXES)}
+            shards |= set(filter(_is_token_file, inside))
         elif match.endswith(".idx"):
             _refuse_orphan(store, match, entries)
             shards.add(sidecar(match, ".bin"))
-        elif not match.endswith(_NEVER_TOKENS):
+        elif not match.endswith(_NEVER_TOKENS) and not _MEGATRON_CACHE.search(match):
             shards.add(match)
     return Listing(store, _in_order(shards), entries, False)
 
@@ -88,6 +90,10 @@ def _walk(store: Store, folder: str) -> dict[str, Entry]:
     for name, entry in store.entries(folder).items():
         found |= _walk(store, name) if entry.is_folder else {name: entry}
     return found
+
+
+def _is_token_file(name: str) -> bool:
+    return name.endswith(_TOKEN_SUFFIXES) and not _MEGATRON_CACHE.search(name)
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -109,8 +115,11 @@ def _refuse_orphan(store: Store, index: str, entries: Mapping[str, Entry]) -> No
 def _check_selection(path: str, listing: Listing) -> None:
     store = listing.store
     folders = {posixpath.dirname(name) for name in listing.shards}
-    for name in listing.entries:
+    chosen = {posixpath.splitext(name)[0] for name in listing.shards}
+    for name, entry in listing.entries.items():
         folder, base = posixpath.split(name)
+        if entry is BROKEN_LINK and (listing.whole_folders or posixpath.splitext(name)[0] in chosen):
+            raise MissingPathError(f"{store.location(name)} is a link that leads nowhere.")
         if base == UNFINISHED_FILE and (listing.whole_folders or folder in folders):
             raise InputError(
                 f"{store.location(folder)} is unfinished: it is still being written, or its writer was stopped. "

@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from longstride.data import sample
 from longstride.data.config import SourceConfig
 from longstride.data.errors import InputError, MissingPathError
-from longstride.data.files import Files, Store
+from longstride.data.files import FIRST_PATIENCE, Files, Store
 from longstride.data.formats import detect, dolma
 from longstride.data.formats.shard import Layout, Shard
 from longstride.data.ids import check_ids, check_width
@@ -35,9 +36,12 @@ class _Probed(NamedTuple):
     record: ShardRecord | None
 
 
-def open_source(name: str, config: SourceConfig, vocab_size: int | None = None) -> Source:
-    path = str(sample.corpus_folder(config.path)) if config.path.startswith(sample.SCHEME) else config.path
-    files = Files()
+def open_source(
+    name: str, config: SourceConfig, vocab_size: int | None = None, *, patience: float = FIRST_PATIENCE
+) -> Source:
+    builtin = config.path if config.path.startswith(sample.SCHEME) else None
+    path = str(sample.corpus_folder(builtin)) if builtin else config.path
+    files = Files(patience=patience)
     try:
         listing = list_source(path, files, config.storage_options)
         manifests = _read_manifests(listing)
@@ -64,6 +68,7 @@ def open_source(name: str, config: SourceConfig, vocab_size: int | None = None) 
         separator=separator,
         indexed_by_separator=exact_end is not None and separator == Separator("eos", exact_end),
         tokenizer=_tokenizer(name, config, manifests, probed),
+        builtin=builtin,
     )
 
 
@@ -106,8 +111,8 @@ def _probe_all(
     # Each thread takes a run of shards, since a task for each would cost more than a local probe.
     run = -(-len(listing.shards) // _PROBING_THREADS)
     runs = [listing.shards[first : first + run] for first in range(0, len(listing.shards), run)]
-    with ThreadPoolExecutor(_PROBING_THREADS) as pool:
-        results = pool.map(lambda shards: [probe(shard) for shard in shards], runs)
+    with ThreadPoolExecutor(_PROBING_THREADS) as pool, closing(store.files):  # After an error, the rest stop early.
+        results = pool.map(lambda shards: [probe(shard) for shard in shards if not store.files.closed], runs)
         return [found for result in results for found in result if found.shard.tokens]
 
 

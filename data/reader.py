@@ -1,12 +1,14 @@
 """Reads windows of tokens, with their document boundaries, from sources that are already open."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.data import sample
 from longstride.data.config import DataConfig
 from longstride.data.errors import FaultError
 from longstride.data.files import Files
@@ -28,21 +30,24 @@ class SourceReader:
 
     def __init__(self, source: Source, files: Files, columns: Columns | None = None) -> None:
         self.source = source
-        self.store = files.store(source.root, source.storage_options)
+        root = str(sample.corpus_folder(source.builtin)) if source.builtin else source.root
+        self.store = files.store(root, source.storage_options)
         self.dtype = np.dtype(source.dtype)
         self._columns = columns or Columns()
         self._indexes: dict[int, Index] = {}
         self._scans = source.boundaries == "separator" or source.indexed_by_separator
 
-    def pieces(self, start: int, count: int) -> Iterator[tuple[int, int, int]]:
+    def pieces(self, start: int, count: int) -> list[tuple[int, int, int]]:
         """A run of tokens, cut at the ends of shards: each piece's shard number, offset and length."""
-        if not 0 <= start <= self.source.tokens - count:
-            raise IndexError(f"source {self.source.name} has no tokens {start:,} to {start + count:,}")
-        number, offset = self.source.locate(start)
-        while count:
-            length = min(count, self.source.shards[number].tokens - offset)
-            yield number, offset, length
-            number, offset, count = number + 1, 0, count - length
+        starts, stop, pieces = self.source.starts, start + count, []
+        if start < 0 or stop > starts[-1]:
+            raise IndexError(f"source {self.source.name} has no tokens {start:,} to {stop:,}")
+        number = bisect_right(starts, start) - 1
+        while start < stop:
+            end = min(stop, starts[number + 1])
+            pieces.append((number, start - starts[number], end - start))
+            number, start = number + 1, end
+        return pieces
 
     def read_shard(self, number: int, offset: int, count: int) -> NDArray[Any]:
         shard, width = self.source.shards[number], self.dtype.itemsize
@@ -84,7 +89,7 @@ class RowReader:
 
     def __init__(self, sources: Mapping[str, Source], config: DataConfig, vocab_size: int | None) -> None:
         mapped = config.read == "mmap" and config.cache.dir is None
-        self.files = Files(mapped=mapped, max_open=config.max_open_files, patience=config.patience)
+        self.files = Files(mapped=mapped, max_open=config.max_open_files, patience=config.patience, known_readable=True)
         columns = Columns()
         self._readers = {name: SourceReader(source, self.files, columns) for name, source in sources.items()}
         self._vocab_size = vocab_size or 2**31

@@ -37,6 +37,8 @@ class Source:
     indexed_by_separator: bool
     """The manifest vouches that the separator marks just what the index does, so the index need not be read."""
     tokenizer: TokenizerRecord | None
+    builtin: str | None = None
+    """Its name in the sample corpus, which each host builds for itself."""
 
     @functools.cached_property
     def starts(self) -> list[int]:

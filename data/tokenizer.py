@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.data.errors import InputError, import_extra
-from longstride.data.storage import open_location
+from longstride.data.files import Files
 
 BYTES = "bytes"
 TOKENIZER_FILE = "tokenizer.json"
@@ -45,11 +45,10 @@ class TokenizerRecord:
             raise InputError(f"The corpus names its tokenizer, {self.name}, but does not hold it.")
         if self.location == BYTES:
             return ByteTokenizer()
-        filesystem, path = open_location(self.location, storage_options)
-        try:
-            tokenizer = HuggingFaceTokenizer(self.name, self.location, filesystem.cat_file(path), {})
-        except OSError as error:
-            raise InputError(f"{self.location}: the tokenizer cannot be read: {error}") from error
+        folder, _, name = self.location.rpartition("/")
+        if (content := Files().store(f"{folder}/", storage_options or {}).read_all(name)) is None:
+            raise InputError(f"{self.location}, the tokenizer that the corpus was written with, is missing.")
+        tokenizer = HuggingFaceTokenizer(self.name, self.location, content, {})
         if self.identity not in (None, tokenizer.identity):
             raise InputError(f"{self.location} is not the tokenizer that the corpus was written with.")
         tokenizer.eos_id, tokenizer.bos_id = self.eos_id, self.bos_id

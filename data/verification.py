@@ -43,8 +43,8 @@ def verify_source(reader: SourceReader, vocab_size: int | None) -> Verdict:
 def _records(reader: SourceReader) -> dict[str, ShardRecord]:
     store, manifests = reader.store, {}
     for folder in {posixpath.dirname(shard.name) for shard in reader.source.shards}:
-        entry = store.entry(name := posixpath.join(folder, MANIFEST_FILE))
-        if entry and (manifest := parse_manifest(bytes(store.read(name, 0, entry.size)), store.location(folder))):
+        content = store.read_all(posixpath.join(folder, MANIFEST_FILE))
+        if content and (manifest := parse_manifest(content, store.location(folder))):
             manifests[folder] = manifest
     return shard_records(manifests)
 

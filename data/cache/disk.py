@@ -7,13 +7,17 @@ locks the entry first and finds its checksum wrong, as it is in a new one, fills
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
+import threading
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+from longstride.data.config import CacheConfig
 
 _FOLDER = "longstride-rows-1"
 """Nothing outside this folder is ever removed. Its number is the version of the layout."""
@@ -23,6 +27,8 @@ _ENTRY = re.compile(r"([0-9a-f]+)-(\d+)-[0-9a-f]+\.rows")
 _LEASE = re.compile(r"([0-9a-f]+)-[0-9a-f]+\.lease")
 _FREED_AT_ONCE = 0.1
 """Of the quota, since making room means listing the folder."""
+_RARELY = 64
+"""The fewest new entries between two listings that are not for room."""
 
 
 class Stored(NamedTuple):
@@ -38,11 +44,12 @@ def footprint(size: int) -> int:
     return -(-(size + _CHECKSUM_BYTES) // _BLOCK) * _BLOCK
 
 
-def choose_victims(entries: list[Stored], positions: dict[str, int], wanted: int) -> list[Stored]:
-    """The oldest entries that no running process has still to read, until `wanted` bytes are found."""
+def choose_victims(entries: list[Stored], positions: dict[str, int], wanted: int, kept_steps: int) -> list[Stored]:
+    """Of what no running process has still to read: the oldest `wanted` bytes, and all that lies far behind."""
     victims = []
     for entry in sorted(entries, key=lambda entry: (entry.written, entry.step)):
-        if wanted > 0 and entry.step <= positions.get(entry.stream, entry.step):
+        behind = positions.get(entry.stream, entry.step) - entry.step
+        if behind >= kept_steps or (behind >= 0 and wanted > 0):
             victims.append(entry)
             wanted -= entry.size
     return victims
@@ -51,8 +58,10 @@ def choose_victims(entries: list[Stored], positions: dict[str, int], wanted: int
 class DiskCache:
     """One process's use of the folder. Any method may raise OSError."""
 
-    def __init__(self, directory: str, quota: int, stream: str, position: int) -> None:
-        self.folder, self._quota, self._stream = Path(directory) / _FOLDER, quota, stream
+    def __init__(self, config: CacheConfig, stream: str, position: int) -> None:
+        self.folder, self._quota, self._stream = Path(str(config.dir)) / _FOLDER, config.size, stream
+        self._kept_steps, self._made = config.ahead, itertools.count(1)
+        self._leasing = threading.Lock()
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lease_path = self.folder / f"{stream}-{uuid.uuid4().hex[:12]}.lease"
         with self._ledger() as ledger:
@@ -63,7 +72,9 @@ class DiskCache:
 
     def consumed(self, step: int) -> None:
         """Tell the other processes that this one no longer needs the steps up to this one."""
-        _write_number(self._lease.fileno(), step)
+        with self._leasing:
+            if not self._lease.closed:
+                _write_number(self._lease.fileno(), step)
 
     def streams(self) -> int:
         with self._ledger():
@@ -71,14 +82,8 @@ class DiskCache:
 
     def get(self, step: int, key: str, size: int, fetch: Callable[[], bytes]) -> tuple[bytes, bool] | None:
         """An entry's content, and whether it was found damaged. None, and nothing is fetched, if there is no room."""
-        path = self.folder / f"{self._stream}-{step}-{key}.rows"
-        with self._ledger() as ledger:
-            if not path.exists():
-                if not self._reserve(ledger, footprint(size)):
-                    return None
-                path.touch()
-                os.truncate(path, size + _CHECKSUM_BYTES)
-            file = path.open("r+b")
+        if (file := self._open(self.folder / f"{self._stream}-{step}-{key}.rows", size)) is None:
+            return None
         with file:
             fcntl.flock(file, fcntl.LOCK_EX)
             checksum, content = file.read(_CHECKSUM_BYTES), file.read(size + 1)
@@ -94,9 +99,21 @@ class DiskCache:
             return content, any(checksum)
 
     def close(self) -> None:
-        self._lease.close()
+        with self._leasing:
+            self._lease.close()
         with contextlib.suppress(OSError):
             self._lease_path.unlink()
+
+    def _open(self, path: Path, size: int) -> BinaryIO | None:
+        with contextlib.suppress(FileNotFoundError):
+            return path.open("r+b")
+        with self._ledger() as ledger:
+            if not path.exists():
+                if not self._reserve(ledger, footprint(size)):
+                    return None
+                path.touch()
+                os.truncate(path, size + _CHECKSUM_BYTES)
+            return path.open("r+b")
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int]:
@@ -110,14 +127,14 @@ class DiskCache:
 
     def _reserve(self, ledger: int, size: int) -> bool:
         used = _read_number(ledger)
-        if used is None or used + size > self._quota:
+        if used is None or used + size > self._quota or next(self._made) % max(self._kept_steps, _RARELY) == 0:
             used = self._sweep(size)
         fits = used + size <= self._quota
         _write_number(ledger, used + size * fits)
         return fits
 
     def _sweep(self, needed: int) -> int:
-        """Count what is in use, after evicting if `needed` more would not fit."""
+        """Evict, more if `needed` bytes would not fit, and count what is left."""
         positions, entries, used = self._positions(), [], 0
         with os.scandir(self.folder) as files:
             for file in files:
@@ -127,10 +144,11 @@ class DiskCache:
                     used += size
                     if name := _ENTRY.fullmatch(file.name):
                         entries.append(Stored(name[1], int(name[2]), size, status.st_mtime, file.path))
-        if (excess := used + needed - self._quota) > 0:
-            for victim in choose_victims(entries, positions, excess + int(self._quota * _FREED_AT_ONCE)):
-                os.unlink(victim.path)
-                used -= victim.size
+        excess = used + needed - self._quota
+        wanted = excess + int(self._quota * _FREED_AT_ONCE) if excess > 0 else 0
+        for victim in choose_victims(entries, positions, wanted, self._kept_steps):
+            os.unlink(victim.path)
+            used -= victim.size
         return used
 
     def _positions(self) -> dict[str, int]:

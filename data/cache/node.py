@@ -3,6 +3,7 @@
 Under a global shuffle every host touches every shard, so whole files are never cached, only the rows that are needed.
 """
 
+import contextlib
 import hashlib
 import logging
 import threading
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _AHEAD_SHARE = 0.5
 """Of the quota. The rest keeps consumed steps, which a restart from the last checkpoint reads again."""
 _PAUSE = 0.05
+_PAUSE_AFTER_FAILURE = 0.5
 _RECOUNT_SECONDS = 2.0
 _REPAIR_SECONDS = 60.0
 
@@ -31,6 +33,8 @@ class NodeCache:
         self._steps, self._config, self._last_step = steps, config, last_step
         self._stream = _stream_of(steps)
         self._consumed = self._requested = self.ready_step = position
+        self._ahead: deque[tuple[int, int]] = deque()
+        self._held, self._streams, self._next_count = 0, 1, 0.0
         self._closed = threading.Event()
         self._warned: set[str] = set()
         self._disk = self._open()
@@ -46,35 +50,40 @@ class NodeCache:
         if disk := self._disk:
             try:
                 disk.consumed(step)
-            except (OSError, ValueError) as error:  # ValueError: another thread has just given the disk up.
+            except OSError as error:
                 self._give_up(disk, error)
 
     def close(self) -> None:
         self._closed.set()
-        if self._disk:
-            self._disk.close()
+        if disk := self._disk:
+            disk.close()
 
     def _read_ahead(self) -> None:
-        """Keep this stream's share of the quota filled with the steps that come next."""
-        ahead: deque[tuple[int, int]] = deque()
-        held, share, counted = 0, 0.0, -_RECOUNT_SECONDS
         while not self._closed.is_set() and (step := max(self.ready_step, self._requested) + 1) <= self._last_step:
             if self._disk is None:
-                if not self._closed.wait(_REPAIR_SECONDS):
-                    self._disk = self._open()
+                self._closed.wait(_REPAIR_SECONDS)
+                self._disk = None if self._closed.is_set() else self._open()
                 continue
-            if time.monotonic() > counted + _RECOUNT_SECONDS:
-                share, counted = self._share(self._disk), time.monotonic()
-            while ahead and ahead[0][0] <= self._consumed:
-                held -= ahead.popleft()[1]
             request = self._steps.request(step)
             size = footprint(self._size(request))
-            wanted = step <= self._consumed + self._config.ahead and (held + size <= share or not ahead)
-            if wanted and self._fill(step, request):
-                ahead.append((step, size))
-                held, self.ready_step = held + size, step
+            while not self._within_reach(step, size):
+                if self._closed.wait(_PAUSE):
+                    return
+            if self._fill(step, request):
+                self._ahead.append((step, size))
+                self._held, self.ready_step = self._held + size, step
             else:
-                self._closed.wait(_PAUSE)
+                self._closed.wait(_PAUSE_AFTER_FAILURE)
+
+    def _within_reach(self, step: int, size: int) -> bool:
+        """Each stream on the host reads ahead into an equal part of the quota."""
+        while self._ahead and self._ahead[0][0] <= self._consumed:
+            self._held -= self._ahead.popleft()[1]
+        if (disk := self._disk) and time.monotonic() > self._next_count:
+            with contextlib.suppress(OSError):  # The next read or write meets it too, and reports it.
+                self._streams, self._next_count = disk.streams(), time.monotonic() + _RECOUNT_SECONDS
+        fits = self._held + size <= self._config.size * _AHEAD_SHARE / self._streams
+        return step <= self._consumed + self._config.ahead and (fits or not self._ahead)
 
     def _fill(self, step: int, request: Request) -> bool:
         try:
@@ -85,7 +94,6 @@ class NodeCache:
         except FaultError as error:
             if not self._closed.is_set():
                 log.warning("Reading ahead failed, %d steps before it is needed: %s", step - self._consumed, error)
-            self._closed.wait(_RECOUNT_SECONDS)
             return False
 
     def _get(self, step: int, request: Request) -> bytes | None:
@@ -111,17 +119,10 @@ class NodeCache:
 
     def _open(self) -> DiskCache | None:
         try:
-            return DiskCache(str(self._config.dir), self._config.size, self._stream, self._consumed)
+            return DiskCache(self._config, self._stream, self._consumed)
         except OSError as error:
             self._give_up(None, error)
             return None
-
-    def _share(self, disk: DiskCache) -> float:
-        try:
-            return self._config.size * _AHEAD_SHARE / disk.streams()
-        except OSError as error:
-            self._give_up(disk, error)
-            return 0
 
     def _give_up(self, disk: DiskCache | None, error: Exception) -> None:
         self._disk = None

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from bisect import bisect_left
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from longstride.data.errors import InputError
 from longstride.data.files import Store
@@ -12,7 +12,8 @@ _PAGE = 32
 _PAGES_KEPT = 32768
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Column:
     store: Store
     name: str
     offset: int
@@ -29,12 +30,11 @@ class Columns:
 
     def between(self, column: Column, low: int, high: int) -> tuple[int, list[int]]:
         """The values in [low, high), and the place of the first."""
-        mapping, end = column.store.mapping(column.name), column.offset + 8 * column.length
-        if mapping is None or len(mapping) < end:
+        entries = column.store.mapped_integers(column.name, column.offset, column.length)
+        if entries is None:
             first = self._search(column, low)
             values = self._scan(column, first, high)
         else:
-            entries = mapping[column.offset : end].cast("q")
             first = bisect_left(entries, low)
             values = entries[first : bisect_left(entries, high, first)].tolist()
         if values and (values[0] < low or values[-1] >= high or values != sorted(values)):

@@ -1,5 +1,6 @@
 """datatrove's `.ds`: bare tokens, with document ends in `.ds.index` and `tokenizer|width` in `.ds.metadata`."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -47,12 +48,15 @@ def _read_metadata(listing: Listing, name: str) -> tuple[str | None, str | None]
 
 
 class DatatroveIndex(Index):
+    @functools.cached_property
+    def _ends(self) -> Column:
+        return Column(self.store, self.name, 0, self.shard.documents or 0, self.shard.tokens)
+
     def starts_between(self, first: int, stop: int) -> list[int]:
-        column = Column(self.store, self.name, 0, self.shard.documents or 0, self.shard.tokens)
-        return self.columns.between(column, first, stop)[1]
+        return self.columns.between(self._ends, first, stop)[1]
 
     def ends(self) -> Iterator[NDArray[np.int64]]:
-        documents, previous = self.shard.documents or 0, 0
+        documents, previous = self._ends.length, 0
         for first in range(0, documents, INDEX_CHUNK):
             ends = read_array(self.store, self.name, 8 * first, "<i8", min(INDEX_CHUNK, documents - first))
             if not never_falls(ends, previous, self.shard.tokens):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride.data.errors import InputError
+from longstride.data.errors import InputError, MissingPathError
 from longstride.data.files import Store
 from longstride.data.formats.arrays import probe_raw, unknown_width
 from longstride.data.formats.shard import Index, Layout, check_size, damaged
@@ -24,7 +24,8 @@ _TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 def probe(store: Store, name: str, size: int, index: str, declared: str | None, *, use_index: bool) -> Layout:
     """A writer that was killed leaves zeros after its last document. They are no part of the shard."""
-    zero_tail = not any(store.read(name, max(size - 8, 0), min(size, 8)))
+    last = min(size, np.dtype(declared).itemsize if declared else 8)
+    zero_tail = not any(store.read(name, size - last, last))
     if declared and not use_index and not zero_tail:
         return probe_raw(store, name, size, declared)._replace(format="dolma")
     ends = read_ends(store, index)
@@ -35,7 +36,7 @@ def probe(store: Store, name: str, size: int, index: str, declared: str | None, 
             raise unknown_width(store, name, reason)
         declared = _TYPES[size // tokens]
     used = tokens * np.dtype(declared).itemsize
-    if used > size or any(store.read(name, used, min(size - used, 256))) or (used < size - 8 and not zero_tail):
+    if used > size or not zero_tail or any(store.read(name, used, min(size - used, 256))):
         check_size(store, name, size, used, f"{store.location(index)}, for {declared},")
     return Layout("dolma", declared, tokens, documents=len(ends))
 
@@ -49,11 +50,11 @@ def check_sidecars(source: str, total_size: int) -> None:
 
 
 def read_ends(store: Store, index: str) -> NDArray[np.int64]:
-    entry = store.entry(index)
-    packed = io.BytesIO(store.read(index, 0, entry.size if entry else 1))
+    if (content := store.read_all(index)) is None:
+        raise MissingPathError(f"{store.location(index)} is missing.")
     ends = array.array("q", [0])
     try:
-        with gzip.open(packed, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
+        with gzip.open(io.BytesIO(content), "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
             rows = csv.reader(iter(lambda: text.readline(_MAX_LINE), ""))
             for row in rows:
                 if any(row):

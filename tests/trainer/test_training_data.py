@@ -1,0 +1,58 @@
+"""What the data pipeline promises, seen through `train`."""
+
+import math
+import shutil
+from itertools import accumulate
+
+import yaml
+
+from support import shards
+from support.commands import call
+from support.runs import TINY, metrics
+from support.shards import documents, write_source
+
+
+def train(folder, sources, *more, vocab_size=shards.VOCAB, **data):
+    values = TINY | {
+        "run": {"dir": str(folder / "run")},
+        "model": TINY["model"] | {"vocab_size": vocab_size, "dim": 16},
+        "data": {"seq_len": 32, "sources": sources, **data},
+        "train": {"batch_size": 8, "length": "6 steps"},
+    }
+    (folder / "run.yaml").write_text(yaml.safe_dump(values))
+    return call("train", folder / "run.yaml", *more)
+
+
+def shown_targets(config, step):
+    rows = call("data", "show", config, "--step", step, "--json").expect(0).json["rows"]
+    return sum(sum(row["loss_mask"]) for row in rows)
+
+
+def test_every_format_that_other_tools_wrote_trains(tmp_path):
+    # The samples come from different tokenizers, which one run would refuse unless it is told otherwise.
+    sources = {name: shards.shared_source(name) | {"tokenizer": "bytes"} for name in shards.SHARED_SETTINGS}
+    train(tmp_path, sources, vocab_size=150_001, seq_len=8).expect(0)
+    plan = call("data", "plan", tmp_path / "run.yaml", "--json").expect(0).json
+    assert {name: source["tokens_drawn"] for name, source in plan["sources"].items()} == dict.fromkeys(sources, 48)
+    assert [math.isfinite(record["loss"]) for record in metrics(tmp_path / "run")] == [True] * 6
+
+
+def test_a_moved_corpus_resumes_through_the_cache_and_show_tells_what_was_trained_on(tmp_path):
+    sources = {name: write_source(tmp_path / name, documents(300, seed, longest=9)) for seed, name in enumerate("ab")}
+    train(tmp_path, sources, "--stop-at", 3).expect(0)
+    shutil.move(tmp_path / "b", tmp_path / "moved")
+    sources["b"] = {"path": str(tmp_path / "moved"), "weight": 3}
+    assert "weight of b: 1 -> 3" in train(tmp_path, sources).expect(2).err
+    train(tmp_path, sources, "--accept-changes", cache={"dir": str(tmp_path / "cache")}).expect(0)
+
+    shown = accumulate(shown_targets(tmp_path / "run.yaml", step) for step in range(1, 7))
+    assert [record["targets"] for record in metrics(tmp_path / "run")] == list(shown)
+    plan = call("data", "plan", tmp_path / "run.yaml", "--json").expect(0).json
+    assert [phase["sources"]["b"]["share"] for phase in plan["phases"]] == [0.5, 0.75]
+    assert len(list(tmp_path.glob("cache/*/*.rows"))) == 3
+
+
+def test_a_limit_on_epochs_fails_before_the_first_step(tmp_path):
+    sources = {"small": write_source(tmp_path / "small", documents(20))}
+    assert "max_epochs is 1" in train(tmp_path, sources, max_epochs=1).expect(2).err
+    assert not metrics(tmp_path / "run")
