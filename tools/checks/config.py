@@ -22,3 +22,8 @@ def for_checking(config: Config) -> Config:
 
 def in_folder(config: Config, run_dir: Path) -> Config:
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run_dir)})})
+
+
+def beside_the_run(config: Config) -> Path:
+    """Hosts share no temporary folder, but they do share the one above the run's."""
+    return next((folder for folder in Path(config.run.dir).parents if folder.exists()), Path.cwd())

@@ -6,15 +6,17 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from longstride.data.batch import Batch
 from longstride.data.errors import InputError
 from longstride.data.pipeline import Loader
-from longstride.tools.checks.config import for_checking, in_folder
+from longstride.tools.checks.config import beside_the_run, for_checking, in_folder
 from longstride.tools.checks.model import check_documents, check_fit, check_future, check_padding
 from longstride.tools.checks.resume import check_resume
 from longstride.tools.checks.subject import ROWS, Subject
 from longstride.tools.checks.verdict import Verdict
+from longstride.tools.errand import new_scratch_folder
 from longstride.trainer.cluster.peers import Peers
 from longstride.trainer.config import Config
 from longstride.trainer.config_loader import with_overrides
@@ -26,13 +28,14 @@ log = logging.getLogger(__name__)
 _SHORTEST = 4
 
 
-def run_checks(config: Config, peers: Peers, *, fit_steps: int, scratch: Path | None) -> dict[str, Verdict]:
+def run_checks(config: Config, peers: Peers, *, fit_steps: int, scratch: Path | None) -> dict[str, Any]:
     """Call it on every rank. The scratch folder is made within `scratch`, which they must all see."""
     if config.data.seq_len < _SHORTEST:
         raise InputError(
             f"The checks need rows of at least {_SHORTEST} tokens, and data.seq_len is {config.data.seq_len}."
         )
-    with _scratch_folder(scratch or _default_scratch(config, peers), peers) as folder:
+    default = Path(tempfile.gettempdir()) if peers.size == 1 else beside_the_run(config)
+    with _scratch_folder(scratch or default, peers) as folder:
         config = in_folder(for_checking(config), folder)
         setting = prepare(config, peers)
         verdicts = _check_model(setting, fit_steps)
@@ -41,7 +44,8 @@ def run_checks(config: Config, peers: Peers, *, fit_steps: int, scratch: Path | 
             verdicts["resume"] = check_resume(
                 with_overrides(config, ["eval=null"]), setting.course.total_steps, folder, peers
             )
-    return verdicts
+    passed = all(verdict.passed is not False for verdict in verdicts.values())
+    return {"passed": passed, "checks": {name: verdict._asdict() for name, verdict in verdicts.items()}}
 
 
 def _check_model(setting: Setting, fit_steps: int) -> dict[str, Verdict]:
@@ -75,24 +79,9 @@ def _first_rows(setting: Setting) -> Batch:
         return Batch(*(array.take(range(ROWS), axis=0, mode="wrap") for array in next(loader).batch))
 
 
-def _default_scratch(config: Config, peers: Peers) -> Path:
-    """Several hosts share no temporary folder, but they do share the one above the run's."""
-    if peers.size == 1:
-        return Path(tempfile.gettempdir())
-    return next(folder for folder in Path(config.run.dir).parents if folder.exists())
-
-
 @contextlib.contextmanager
 def _scratch_folder(parent: Path, peers: Peers) -> Iterator[Path]:
-    def make() -> str:
-        try:
-            return tempfile.mkdtemp(prefix=".longstride-check-", dir=parent.absolute())
-        except OSError as error:
-            raise InputError(
-                f"{parent} cannot be written: {error.strerror}. Name another folder with --scratch."
-            ) from error
-
-    folder = Path(peers.from_leader("make a scratch folder", make))
+    folder = Path(peers.from_leader("make a scratch folder", lambda: str(new_scratch_folder(parent))))
     try:
         yield folder
     finally:

@@ -1,12 +1,14 @@
 """`longstride check`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from longstride.data.errors import Exit
 from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument, print_json, print_table
+from longstride.tools.errand import HandBackOption, hand_back, send
+from longstride.tools.launch.options import LaunchOptions, with_launch_options
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
 
@@ -15,6 +17,7 @@ def register(commands: Commands) -> None:
     commands.root.command()(check)
 
 
+@with_launch_options
 def check(
     config: ConfigArgument,
     overrides: OverridesArgument = None,
@@ -23,24 +26,38 @@ def check(
         Path | None, typer.Option(metavar="DIR", help="Where three checkpoints may lie while the checks run.")
     ] = None,
     as_json: JsonOption = False,
+    report_file: HandBackOption = None,
+    *,
+    options: LaunchOptions,
 ) -> None:
     """Test the model, the data and resuming, before a run. Exits 1 if a check fails. The run folder is not touched."""
-    from longstride.tools.checks.config import for_checking
+    from longstride.tools.checks.config import beside_the_run, for_checking
     from longstride.trainer.cluster.join import joined
     from longstride.trainer.config_loader import load_config
     from longstride.trainer.devices.setup import prepare_process
 
     loaded = for_checking(load_config(config, overrides or ()))
+    if options.given:
+        shared = (scratch or beside_the_run(loaded)).absolute()
+        _conclude(
+            send(options, ["check"], loaded, [f"--fit-steps={fit_steps}", f"--scratch={shared}"], shared), as_json
+        )
+        return
     prepare_process(loaded)
     with joined(loaded) as peers:
         from longstride.tools.checks.suite import run_checks
 
-        verdicts = run_checks(loaded, peers, fit_steps=fit_steps, scratch=scratch)
-    passed = all(verdict.passed is not False for verdict in verdicts.values())
-    if peers.is_leader and as_json:
-        print_json({"passed": passed, "checks": {name: verdict._asdict() for name, verdict in verdicts.items()}})
+        report = run_checks(loaded, peers, fit_steps=fit_steps, scratch=scratch)
+    if peers.is_leader and report_file:
+        hand_back(report, report_file)
     elif peers.is_leader:
-        print_table(
-            ("Check", "Result", "Detail"), [(name, _RESULTS[v.passed], v.detail) for name, v in verdicts.items()]
-        )
-    raise typer.Exit(Exit.DONE if passed else Exit.FAILED)
+        _conclude(report, as_json)
+
+
+def _conclude(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        rows = [(name, _RESULTS[check["passed"]], check["detail"]) for name, check in report["checks"].items()]
+        print_table(("Check", "Result", "Detail"), rows)
+    raise typer.Exit(Exit.DONE if report["passed"] else Exit.FAILED)

@@ -14,6 +14,8 @@ from longstride.tools.console import (
     print_table,
     printable,
 )
+from longstride.tools.errand import HandBackOption, hand_back, send
+from longstride.tools.launch.options import LaunchOptions, with_launch_options
 
 SetsOption = Annotated[
     list[str] | None,
@@ -29,31 +31,45 @@ def register(commands: Commands) -> None:
     commands.root.command("eval")(evaluate)
 
 
+@with_launch_options
 def evaluate(
     checkpoint: CheckpointArgument,
     overrides: OverridesArgument = None,
     sets: SetsOption = None,
     against: AgainstOption = None,
     as_json: JsonOption = False,
+    resolved: Annotated[Path | None, typer.Option("--resolved-config", hidden=True)] = None,
+    report_file: HandBackOption = None,
+    *,
+    options: LaunchOptions,
 ) -> None:
-    """Measure a checkpoint's loss, perplexity and bits per byte on each validation set. Writes nothing."""
+    """Measure a checkpoint's loss, perplexity and bits per byte on each validation set. The run is only read."""
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.cluster.join import joined
+    from longstride.trainer.config_loader import load_config
     from longstride.trainer.devices.setup import prepare_process
     from longstride.trainer.evaluation.request import evaluation_config, reference_result
     from longstride.trainer.evaluation.results import differences
 
     stored = locate(checkpoint)
-    config, reference = evaluation_config(stored, sets or (), overrides or ()), reference_result(stored, against)
-    prepare_process(config)
-    with joined(config) as peers:
-        from longstride.trainer.evaluation.checkpoint import evaluate_checkpoint
+    config = load_config(resolved) if resolved else evaluation_config(stored, sets or (), overrides or ())
+    reference = reference_result(stored, against)
+    if options.given:
+        record = send(options, ["eval", checkpoint, "--resolved-config"], config, [], Path.cwd())
+    else:
+        prepare_process(config)
+        with joined(config) as peers:
+            from longstride.trainer.evaluation.checkpoint import evaluate_checkpoint
 
-        record = evaluate_checkpoint(stored, config, peers)
-    record |= {"checkpoint": stored.location, "not_comparable": differences(reference, record) if reference else []}
-    if peers.is_leader and as_json:
+            record = evaluate_checkpoint(stored, config, peers)
+        if not peers.is_leader:
+            return
+    record["not_comparable"] = differences(reference, record) if reference else []
+    if report_file:
+        hand_back(record, report_file)
+    elif as_json:
         print_json(record)
-    elif peers.is_leader:
+    else:
         _print(record, str(against or "the run's own results"))
 
 

@@ -13,7 +13,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from longstride.data.units import format_count
 from longstride.tools.report.curves import Curve
 from longstride.tools.report.markup import tag
 
@@ -33,8 +32,9 @@ _STYLE: Any = {
         ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), _INK
     ),
 }
-_NARROW, _WIDE = (5.2, 2.9), (10.8, 3.3)
+_NARROW, _WIDE = (4.0, 2.6), (12.4, 3.4)
 _MOST_DOTS = 60
+_SCALES = ((1e3, "K"), (1e6, "M"), (1e9, "B"), (1e12, "T"))
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,15 @@ def _new_axes(x_label: str, size: tuple[float, float]) -> Axes:
     axes = Figure(figsize=size).add_axes((0.7 / size[0], 0.5 / size[1], 1 - 0.9 / size[0], 1 - 0.6 / size[1]))
     axes.set_xlabel(x_label)
     axes.grid()
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=(1, 2, 5, 10), integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10), integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(_tick))
     return axes
 
 
 def _tick(value: float, _place: int | None) -> str:
-    return format_count(value) if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    """With digits enough to tell ticks apart in a run that branched late."""
+    size, suffix = next((scale for scale in _SCALES if scale[0] <= abs(value) < 1000 * scale[0]), (1, ""))
+    return f"{value / size:.6g}{suffix}"
 
 
 def _svg(axes: Axes, marks: Sequence[Mark]) -> Element:

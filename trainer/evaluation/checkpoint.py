@@ -1,5 +1,7 @@
 """Evaluates a stored step, on whatever devices are at hand."""
 
+from pathlib import Path
+
 from longstride.data.errors import InputError
 from longstride.data.recipe import Recipe
 from longstride.trainer.checkpoint.restore import restore_tree
@@ -35,5 +37,7 @@ def evaluate_checkpoint(stored: StoredStep, config: Config, peers: Peers) -> Rec
     evaluator = Evaluator(
         config, mesh, peers, TrainedOn(stocks, stored_record(stored), lambda: stored_tokenizer(stored))
     )
-    params = restore_tree(stored, {"params": abstract_state(config, mesh).params}, peers)["params"]
-    return evaluator.measure(params, stored.step, stored.item("progress")["tokens"] if has_trained else 0)
+    shared = Path.cwd() if peers.size > 1 else None  # For the copy through which a URL is read.
+    params = restore_tree(stored, {"params": abstract_state(config, mesh).params}, peers, shared)["params"]
+    tokens = stored.item("progress")["tokens"] if has_trained else 0
+    return evaluator.measure(params, stored.step, tokens) | {"checkpoint": stored.location}
