@@ -1,11 +1,22 @@
 """Small models in Hugging Face's format, made and read without transformers."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
+
+from longstride.data.packing import Packing, Windows, pack
+from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.checkpoint.restore import restore_tree
+from longstride.trainer.config import Config
+from longstride.trainer.devices.config import MeshConfig
+from longstride.trainer.devices.mesh import build_mesh
+from longstride.trainer.loss import logits
+from longstride.trainer.state import abstract_state
 
 SETTINGS = {
     "model_type": "llama",
@@ -55,3 +66,13 @@ def assert_same_tensors(found, expected):
     for name, tensor in expected.items():
         assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
         assert found[name].tobytes() == tensor.tobytes(), name
+
+
+def our_logits(checkpoint, tokens):
+    """In float32, for rows that are one document each."""
+    saved = locate(checkpoint)
+    model = saved.item("config")["model"] | {"compute_dtype": "float32"}
+    config, mesh = Config.model_validate({"model": model}), build_mesh(MeshConfig(), jax.devices()[:1])
+    params = restore_tree(saved, {"params": abstract_state(config, mesh).params})["params"]
+    batch = pack(Windows(np.pad(tokens, [(0, 0), (0, 1)]), None), Packing(False, False, False))
+    return np.asarray(jax.jit(partial(logits, config.model, mesh))(params, batch))
