@@ -1,6 +1,6 @@
 """Times `data prepare` against the bare tokenizer on the same cores, and at a tenth of the input.
 
-    python benchmarks/prepare_speed.py [--tokenizer openai-community/gpt2] [--copies 3] [--rounds 2] [--downloads DIR]
+    python benchmarks/prepare_speed.py [--tokenizer NAME] [--megabytes 125] [--rounds 2] [--downloads DIR]
 
 The input is the real corpus of prepare_corpus.py as JSON Lines. `prepare` is timed whole, from the start of its process
 to its exit. The bare tokenizer is timed only while it encodes texts that are already in memory, and writes nothing.
@@ -77,13 +77,14 @@ def resident_bytes(process: psutil.Process) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--copies", type=float, default=3, help="of the corpus, in the large input")
+    parser.add_argument("--megabytes", type=float, default=125, help="of text; the corpus is repeated to reach it")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--downloads", type=Path, help="keep the packages here, and reuse them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = real_texts(unpack(options.downloads or Path(scratch)))
-        texts = [corpus[n % len(corpus)] for n in range(int(options.copies * len(corpus)))]
+        count = int(options.megabytes * 1e6 / statistics.mean(len(text.encode()) for text in corpus))
+        texts = [corpus[n % len(corpus)] for n in range(count)]
         large, small = Path(scratch, "large.jsonl"), Path(scratch, "small.jsonl")
         sizes = {"large": write_input(large, texts), "small": write_input(small, texts[: len(texts) // 10])}
         tokenizer = load_tokenizer(options.tokenizer).location

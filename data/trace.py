@@ -47,11 +47,11 @@ def trace_document(recipe: Recipe, sources: Mapping[str, Source], name: str, las
     found = _find_everywhere(sources, name, {row["sha256"] for row in left_out})
     if found:  # The same text may also be there under another id.
         found = _find_everywhere(sources, name, {row["sha256"] for _, _, row in found})
-    untraceable = [name for name in recipe.stocks if name not in sources or not _has_provenance(sources[name])]
+    untraceable = [key for key in recipe.stocks if key not in sources or not _has_provenance(sources[key])]
     if not found and not left_out:
         without = f" These sources have no provenance: {', '.join(untraceable)}." if untraceable else ""
         raise InputError(f"No document has the id, URL or SHA-256 {name[:200]!r}.{without}")
-    documents = []
+    documents: list[Row] = []
     for source, shard, row in found:
         first = source.starts[shard] + row["offset"]
         reads = recipe.readers(source.name, first, first + row["tokens"], last_step)

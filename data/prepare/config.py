@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from longstride.data.schema import Bytes, Count, Location, Positive, Section, StorageOptions
 
@@ -93,12 +93,24 @@ class ValidationConfig(Section):
     by: Literal["cluster", "source", "time"] = "cluster"
     seed: Count = 0
 
+    @model_validator(mode="after")
+    def _has_fraction(self) -> Self:
+        if self.by != "cluster" and not self.fraction:
+            raise ValueError(f"a split by {self.by} needs a fraction. Add --validation 0.01, say")
+        return self
+
 
 class ContaminationConfig(Section):
     benchmarks: list[Location] = []
     fields: list[str] = []
     ngram: Annotated[int, Field(ge=2, le=64)] = 13
     action: Literal["report", "drop"] = "report"
+
+    @model_validator(mode="after")
+    def _has_benchmarks(self) -> Self:
+        if self.action == "drop" and not self.benchmarks:
+            raise ValueError("there is no benchmark to drop documents by. Name one with --benchmark")
+        return self
 
 
 class ShardsConfig(Section):

@@ -4,6 +4,7 @@ import difflib
 import email.utils
 import math
 import re
+import reprlib
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -116,6 +117,8 @@ def _as_group(value: Any) -> Record:
             value = orjson.loads(value)
         except orjson.JSONDecodeError:
             return {}
+    if isinstance(value, list):  # A Parquet map.
+        return dict(item for item in value if isinstance(item, tuple))
     return value if isinstance(value, dict) else {}
 
 
@@ -125,7 +128,9 @@ def _is_absent(value: Any) -> bool:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(str(item) for item in value).encode(errors="backslashreplace").decode()
+        return ", ".join(reprlib.repr(item) if isinstance(item, list) else _as_text(item) for item in value)
+    if isinstance(value, dict):
+        return reprlib.repr(value)
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, bytes):

@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longstride.data.errors import InputError, MissingPathError
+from longstride.data.errors import FaultError, InputError, MissingPathError
 from longstride.data.prepare.config import Format, InputConfig
 from longstride.data.schema import is_url, resolve_location
 from longstride.data.storage import open_location
@@ -109,6 +109,8 @@ def _expand(given: str, config: InputConfig) -> list[tuple[Any, Info]]:
         found = []
     except OSError as error:
         raise InputError(f"{given}: cannot be read: {error.strerror or error}.") from error
+    except Exception as error:  # Stores raise all kinds.
+        raise FaultError(f"{given} cannot be reached: {type(error).__name__}: {error}") from error
     if not found:
         raise MissingPathError(f"{given}: there is no such file or folder.")
     if any(info["type"] == "other" for info in found):

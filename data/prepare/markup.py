@@ -1,7 +1,8 @@
 """The text that a browser would show for a page."""
 
 import re
-from html.parser import HTMLParser
+
+from lxml import etree
 
 _UNSEEN = frozenset(("script", "style", "template", "noscript", "svg"))
 _LINES = frozenset(("br", "li", "dt", "dd", "tr", "div", "caption", "figcaption", "option", "summary"))
@@ -13,28 +14,25 @@ _GAPS = ("", " ", "\n", "\n\n")
 
 
 def visible_text(page: str) -> str:
-    parser = _TextParser()
-    # The parser gives up on a `<![` that starts no known section; browsers take it for a comment.
-    parser.feed(re.sub(r"<!\[(?!CDATA\[)", "<!", page))
-    parser.close()
-    return "".join(parser.pieces)
+    """By libxml2, since the standard library's parser takes quadratic time on some broken pages."""
+    parser = etree.HTMLParser(target=_TextCollector(), encoding="utf-8", huge_tree=True)
+    return str(etree.fromstring(page.encode() or b" ", parser))
 
 
-class _TextParser(HTMLParser):
+class _TextCollector:
     def __init__(self) -> None:
-        super().__init__()
-        self.pieces: list[str] = []
+        self._pieces: list[str] = []
         self._gap = ""
         self._unseen = 0
         self._preformatted = 0
 
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+    def start(self, tag: str, attributes: object) -> None:
         self._pass_tag(tag, 1)
 
-    def handle_endtag(self, tag: str) -> None:
+    def end(self, tag: str) -> None:
         self._pass_tag(tag, -1)
 
-    def handle_data(self, data: str) -> None:
+    def data(self, data: str) -> None:
         if self._unseen:
             return
         if self._preformatted:
@@ -47,11 +45,14 @@ class _TextParser(HTMLParser):
         if text.endswith(" "):
             self._separate(" ")
 
+    def close(self) -> str:
+        return "".join(self._pieces)
+
     def _pass_tag(self, tag: str, depth: int) -> None:
         if tag in _UNSEEN:
-            self._unseen = max(self._unseen + depth, 0)
+            self._unseen += depth
         if tag == "pre":
-            self._preformatted = max(self._preformatted + depth, 0)
+            self._preformatted += depth
         if tag in _PARAGRAPHS:
             self._separate("\n\n")
         elif tag in _LINES:
@@ -64,5 +65,5 @@ class _TextParser(HTMLParser):
 
     def _write(self, text: str) -> None:
         if text:
-            self.pieces += (self._gap if self.pieces else "", text)
+            self._pieces += (self._gap if self._pieces else "", text)
             self._gap = ""

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +27,7 @@ from longstride.data.prepare.tables import read_groups
 from longstride.data.prepare.tally import Tally
 from longstride.data.prepare.workspace import Workspace
 from longstride.data.prepare.writing import write_part
+from longstride.data.schema import is_url, resolve_location
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig
 
     Local workers import the main module, so a script that calls this needs the usual `if __name__ == "__main__":`.
     """
-    space = Workspace(Path(os.path.abspath(Path(out).expanduser())))
+    space = Workspace(_local_folder(str(out)))
     runner = Runner(config.executor)
     request = gather_request([str(given) for given in inputs], config, space.own_paths)
     try:
@@ -46,11 +46,19 @@ def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig
                 _run_stages(request, space, runner)
             space.finish()
     except OSError as error:
-        raise FaultError(f"{space.out}: {error}\nOnce that is put right, the same command resumes.") from error
+        raise FaultError(
+            f"Preparing {space.out} failed: {error}\nOnce that is put right, the same command resumes."
+        ) from error
     report: Report = read_json(space.report_json)
     for warning in warnings_of(report):
         log.warning("%s", warning)
     return report
+
+
+def _local_folder(out: str) -> Path:
+    if is_url(out) or not out.strip():
+        raise InputError("--out must be a folder on a file system. A finished corpus can be copied to a store.")
+    return Path(resolve_location(out))
 
 
 def _run_stages(request: Request, space: Workspace, runner: Runner) -> None:

@@ -6,9 +6,11 @@ in a log. These give a `Bad` in its place, so that the caller can stop or count 
 
 import json
 from collections.abc import Collection, Iterator
+from gzip import BadGzipFile
 from typing import IO, Any, NamedTuple
 
 import orjson
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longstride.data.prepare.config import InputConfig
@@ -49,7 +51,7 @@ def read_records(file: InputFile, config: InputConfig, columns: Collection[str] 
         for line, record in records:
             yield line, record
     except DAMAGE as error:
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, OSError) and (error.errno or type(error) not in (OSError, BadGzipFile)):
             raise  # The storage failed, not the file, so skipping would lose good documents.
         yield line + 1, Bad("damaged_file", f"the file cannot be read from here on: {str(error).rstrip('.')}")
 
@@ -118,15 +120,26 @@ def _parquet_rows(file: InputFile, config: InputConfig, columns: Collection[str]
             facts = table.metadata.row_group(group)
             rows = min(max(_BATCH_BYTES * facts.num_rows // max(facts.total_byte_size, 1), 1), 1024)
             for batch in table.iter_batches(rows, [group], wanted or names[:1], use_threads=False):
-                for row in _rows(batch):
+                for row in _rows(_without_nanoseconds(batch)):
                     number += 1
                     yield number, row if isinstance(row, Bad) else unread | row
+
+
+def _without_nanoseconds(batch: Any) -> Any:
+    """pandas writes them, and Python's own times cannot hold them."""
+    return batch.cast(pa.schema([_in_microseconds(field) for field in batch.schema]), safe=False)
+
+
+def _in_microseconds(field: Any) -> Any:
+    if pa.types.is_struct(field.type):
+        return field.with_type(pa.struct([_in_microseconds(inner) for inner in field.type]))
+    return field.with_type(pa.timestamp("us", field.type.tz)) if pa.types.is_timestamp(field.type) else field
 
 
 def _rows(batch: Any) -> list[Record | Bad]:
     try:
         return list(batch.to_pylist())
-    except UnicodeDecodeError:
+    except (ValueError, OverflowError) as error:
         if len(batch) == 1:
-            return [Bad("undecodable", "a string in this row is not valid UTF-8")]
+            return [Bad("undecodable", f"a value in this row cannot be read: {str(error).rstrip('.')}")]
         return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]

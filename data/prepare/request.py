@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from longstride.data.errors import missing_extra
+from longstride.data.errors import InputError, missing_extra
 from longstride.data.prepare.config import PrepareConfig
 from longstride.data.prepare.contamination import BenchmarkIndex, index_benchmarks
 from longstride.data.prepare.encoding import choose_tokenizer
@@ -56,6 +56,8 @@ class Request:
 
 def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path]) -> Request:
     listing = list_inputs(inputs, config.input, own)
+    if config.clean.boilerplate and not config.clean.html and all(file.format != "html" for file in listing.files):
+        raise InputError("clean.boilerplate works on HTML, and no input is. If the text is HTML, add clean.html=true.")
     takedown = read_takedown_list(config.filters.takedown, config.input) if config.filters.takedown else []
     benchmarks = index_benchmarks(config.contamination, config.input) if config.contamination.benchmarks else None
     return Request(config, listing, choose_tokenizer(config.tokenizer), takedown, benchmarks)

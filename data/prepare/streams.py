@@ -84,11 +84,9 @@ def _marked_encoding(head: bytes) -> str | None:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    # UTF-16 without its mark shows by the zero half of each ASCII character.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 50):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+    # UTF-16 without its mark shows by the zero halves of two ASCII characters, such as the `{"` of JSON.
+    zeros = "".join("0" if byte == 0 else "x" for byte in head[:4])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
 
 
 def _declared_encoding(head: bytes) -> str | None:

@@ -110,6 +110,13 @@ def test_visible_text():
     assert visible_text(page) == "A & B\n\none two\nthree\n\n  x\n    y\n\np\nq"
 
 
+def test_a_broken_page_loses_no_text():
+    assert visible_text("<div>" * 5000 + "deep</html>after").split() == ["deep", "after"]
+    assert visible_text("<p>kept</p>" + "<a " * 300_000) == "kept"
+    assert visible_text('<?xml version="1.0" encoding="gbk"?><meta charset="gbk">中') == "中"
+    assert visible_text("") == ""
+
+
 BAD_LINES = [
     (b'{"text": "cut', "malformed", "not valid JSON"),
     (b'["text"]', "malformed", "jq"),
@@ -150,6 +157,7 @@ BAD_FILES = {
     "odd.jsonl": (json_lines(["a", "b"]).encode("utf-16")[:-1], "line 2"),
     "latin.txt": (b"one\ntwo\ncaf\xe9\n", "line 3"),
     "binary.txt": (b"\0\0\0\0" * 9, "NUL"),
+    "stray.txt": (b"one stray\0 zero is not UTF-16", "NUL"),
     "empty.jsonl": (b"\n", "no documents"),
     "blank.jsonl": (b'{"text": " "}', "No document is left: empty 1"),
     "table.csv": (b"text\na", "input.format"),
@@ -174,6 +182,10 @@ def test_bad_paths_and_settings_are_refused_before_anything_is_written(tmp_path)
         (["dedup.near=off"], "at least one"),
         ([path, "filters.min_char=3"], "Did you mean filters.min_chars?"),
         ([path, "--validation", "1"], "validation.fraction"),
+        ([path, "--split-by", "time"], "needs a fraction"),
+        ([path, "contamination.action=drop"], "no benchmark"),
+        ([path, "clean.boilerplate=true"], "clean.html=true"),
+        ([path, "--out", "s3://bucket/corpus"], "a folder on a file system"),
         ([path, "--workers", "0"], "executor.workers"),
         ([path, "input.encoding=rot13"], "not a text encoding"),
         ([path, "--tokenizer", path], "not a Hugging Face tokenizer"),
@@ -216,6 +228,18 @@ def test_a_named_field_is_used_and_must_exist(tmp_path):
     assert "fields.id is 'kee'" in prepare(tmp_path / "out", path, "fields.id=kee").expect(2).err
     prepare(tmp_path / "out", path, "fields.id=key", "fields.collected=seen").expect(0)
     assert [(row["id"], row["collected"]) for row in rows_of(tmp_path / "out/train")] == [("y", "2020-05-06T00:00:00Z")]
+
+
+def test_odd_values_in_the_fields_do_not_stop_the_run(tmp_path):
+    times = pa.array([1_588_723_200_000_000_001], pa.timestamp("ns"))
+    facts = pa.array([[("lang", "fr")]], pa.map_(pa.string(), pa.string()))
+    (tmp_path / "a.parquet").write_bytes(
+        parquet(text=["a"], metadata=pa.StructArray.from_arrays([times], ["date"]), meta=facts)
+    )
+    (tmp_path / "b.jsonl").write_text('{"text": "b", "license": ["MIT", "ISC"], "id": ' + "[" * 1020 + "]" * 1020 + "}")
+    prepare(tmp_path / "out", tmp_path).expect(0)
+    first, second = rows_of(tmp_path / "out/train")
+    assert (first["collected"], first["language"], second["license"]) == ("2020-05-06T00:00:00Z", "fr", "MIT, ISC")
 
 
 def test_spellings_of_a_time():
