@@ -13,6 +13,18 @@ smoke: $(VENV)/.base
 test: $(VENV)/.test
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
+# Against transformers, PyTorch and megatron-core. Downloads a model.
+parity: $(VENV)/.parity
+	TRANSFORMERS4=$(abspath $(VENV)/transformers4) $(PYTEST) -m parity $(ARGS)
+
+# Compiles the shipped configs for their clusters with XLA's GPU compiler. Needs no GPU.
+gpu-compile: $(VENV)/.compile
+	JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compile $(ARGS)
+
+# The long fault campaigns.
+chaos: $(VENV)/.test
+	$(PYTEST) -m chaos -s $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,4 +47,14 @@ $(VENV)/.test: $(VENV)/.base
 
 $(VENV)/.lint: $(VENV)/.test
 	$(INSTALL) --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/.parity: $(VENV)/.test
+	$(INSTALL) torch transformers
+	$(INSTALL) --no-deps megatron-core
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/transformers4 'transformers<5'
+	touch $@
+
+$(VENV)/.compile: $(VENV)/.test
+	$(INSTALL) --editable '.[test,compile]'
 	touch $@

@@ -34,6 +34,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> NoReturn:
+    _silence_orbax_echoes()
     code = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -93,3 +94,16 @@ def _log_to_stderr() -> None:
     logger.handlers = [_StderrHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def _silence_orbax_echoes() -> None:
+    """Orbax logs a traceback for each error that it raises, and leaves its other reads to fail as they are collected.
+    The error itself is reported by us."""
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        if not any("orbax" in frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)):
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report

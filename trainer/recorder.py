@@ -73,8 +73,9 @@ class Recorder:
             self._board.add("eval", record)
 
     def close(self) -> None:
-        for part in filter(None, (self._display, self._board, self.metrics, self.evaluations)):
-            part.close()
+        for part in (self._display, self._board, self.metrics, self.evaluations):
+            if part is not None:
+                part.close()
 
     def _describe(self, finished: Finished) -> Record:
         step, metrics, model = finished.step, finished.metrics, self._course.config.model
@@ -90,7 +91,7 @@ class Recorder:
             "grad_norm": float(metrics.grad_norm),
             "skipped": bool(metrics.skipped),
             "loss_scale": float(metrics.loss_scale),
-            "batch_hash": to_hex(metrics.batch_hash),
+            "batch_hash": to_hex(metrics.batch_hash.tolist()),
             "time": time.time(),
             "step_seconds": finished.seconds,
             "tokens_per_second": rate,

@@ -21,7 +21,8 @@ from longstride.trainer.step import StepMetrics, make_step
 @dataclass
 class Launched:
     step: int
-    metrics: StepMetrics
+    metrics: Any
+    """`StepMetrics`: on the devices at first, and NumPy's once it is handed back."""
     data_wait: float
     seconds: float | None = None
     """Since the step before it ended, once it has been seen to end itself."""
@@ -46,7 +47,8 @@ class Runner:
             self._clock = time.perf_counter()
         if not self._in_flight:  # What went before, a save or an evaluation, is no part of this step.
             self._clock = max(self._clock, time.perf_counter() - data_wait)
-        state, metrics = self._compiled[shape](*arguments)
+        result: tuple[TrainState, StepMetrics] = self._compiled[shape](*arguments)
+        state, metrics = result
         for value in metrics:
             value.copy_to_host_async()
         self._in_flight.append(Launched(step, metrics, data_wait))
@@ -58,7 +60,7 @@ class Runner:
             self._in_flight[0].metrics.loss.block_until_ready()
             self._stamp(wait=False)
             launched = self._in_flight.popleft()
-            launched.metrics = StepMetrics(*map(np.asarray, launched.metrics))  # type: ignore[arg-type]
+            launched.metrics = StepMetrics(*map(np.asarray, launched.metrics))
             yield launched
         self._stamp(wait=False)
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,42 +15,53 @@ _FLUSH_SECONDS = 10.0
 
 
 class TensorBoard:
-    """Tells TensorBoard to forget what an earlier start logged after `step`."""
+    """Writes now and then, in a thread of its own: importing tensorboardX alone takes a second or two."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto import event_pb2
-
-        folder = run_dir / "tensorboard"
-        folder.mkdir(exist_ok=True)
-        self._event = event_pb2.Event
-        self._writer: Any = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._folder, self._thread = run_dir / "tensorboard", ThreadPoolExecutor(1, "tensorboard")
+        self._first_step = step + 1
+        self._writer: Any = None
+        self._waiting: list[tuple[float, str, Record]] = []
         self._flushed = time.monotonic()
-        self._write(self._event(step=step + 1, session_log={"status": event_pb2.SessionLog.START}))
 
     def add(self, group: str, record: Record) -> None:
-        values = [
-            {"tag": f"{group}/{key.replace('.', '/')}", "simple_value": value}
-            for key, value in flatten(record)
-            if isinstance(value, int | float) and key not in _NOT_CURVES
-        ]
-        self._write(self._event(step=record["step"], summary={"value": values}))
+        self._waiting.append((time.time(), group, record))
+        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+            self._flush()
 
     def close(self) -> None:
-        self._flushed = -_FLUSH_SECONDS
-        self._write(self._event())
+        self._flush()
+        self._thread.shutdown()
         if self._writer is not None:
             self._writer.close()
 
-    def _write(self, event: Any) -> None:
-        if self._writer is None:
-            return
-        event.wall_time = time.time()
+    def _flush(self) -> None:
+        if self._waiting:
+            self._thread.submit(self._write, self._waiting)
+        self._waiting, self._flushed = [], time.monotonic()
+
+    def _write(self, records: list[tuple[float, str, Record]]) -> None:
         try:
-            self._writer.write_event(event)
-            if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
-                self._writer.flush()
-                self._flushed = time.monotonic()
-        except OSError as error:
-            log.error("TensorBoard's file cannot be written, and is given up until the next start: %s", error)
-            self._writer = None
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+            if self._writer is None:
+                self._folder.mkdir(exist_ok=True)
+                self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
+                # Makes TensorBoard forget what an earlier start logged from this step on.
+                restart = {"status": SessionLog.START}
+                self._writer.write_event(Event(wall_time=records[0][0], step=self._first_step, session_log=restart))
+            for when, group, record in records:
+                summary = {"value": _scalars(group, record)}
+                self._writer.write_event(Event(wall_time=when, step=record["step"], summary=summary))
+            self._writer.flush()
+        except Exception as error:  # Nobody waits for this thread, so it must speak for itself.
+            log.error("TensorBoard misses %d records: %s: %s", len(records), type(error).__name__, error)
+
+
+def _scalars(group: str, record: Record) -> list[dict[str, Any]]:
+    return [
+        {"tag": f"{group}/{key.replace('.', '/')}", "simple_value": value}
+        for key, value in flatten(record)
+        if isinstance(value, int | float) and key not in _NOT_CURVES
+    ]

@@ -10,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import jax
+
 from longstride.data.errors import CheckFailedError, FaultError, InputError, LongstrideError
 from longstride.data.units import Span, format_bytes, format_seconds
 from longstride.trainer.checkpoint.archiver import Archiver
@@ -48,6 +50,8 @@ class Checkpointer:
     ) -> None:
         run_dir = Path(folder).absolute()
         self._config, self._peers = config or CheckpointConfig(), peers or Peers()
+        if self._peers.size != jax.process_count():
+            raise InputError("In a job of several processes, give the Checkpointer peers=Peers.of_this_job().")
         self._store = WorkingStore(run_dir)
         self._events = Events(run_dir if self._peers.is_leader else None)
         self._keeper: Keeper | None = None
@@ -60,7 +64,7 @@ class Checkpointer:
         self.lineage = self._agreed_lineage()
         self._background = self._peers.channel("save", _BACKGROUND_TIMEOUT)
         archive, archive_peers = archive_of(self._config), self._peers.channel("archive", _BACKGROUND_TIMEOUT)
-        self._archiver = archive and Archiver(archive, self._keeper, archive_peers, self._events)
+        self._archiver = Archiver(archive, self._keeper, archive_peers, self._events) if archive else None
         self._thread = ThreadPoolExecutor(1, "checkpoint-save")
         self._in_flight: Future[None] | None = None
         self._position = (0, 0)
@@ -241,7 +245,7 @@ class Checkpointer:
         return crosses(every, self._position, position)
 
     def _go_on_from(self, restored: Restored[Any] | None) -> None:
-        self.newest, self.failure = restored and restored.stored, None
+        self.newest, self.failure = restored.stored if restored else None, None
         self._position = (restored.step, _tokens(restored.items)) if restored else (0, 0)
         if self._archiver is not None:
             self._archiver.add(*self._owed_to_archive() if self._keeper else ())

@@ -1,7 +1,7 @@
 """Restores two checkpoints a piece at a time, on one CPU, and says how they differ, part by part."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -133,7 +133,7 @@ def _compare_array(name: str, a: PieceReader, b: PieceReader, rtol: float, atol:
 
 
 def _differing_values(name: str, a: PieceReader, b: PieceReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    lanes: tuple[list[list[int]], list[list[int]]] = ([], [])
+    lanes: tuple[list[Sequence[int]], list[Sequence[int]]] = ([], [])
     for index in a.pieces(name):
         pieces = a.read(name, index), b.read(name, index)
         for side, piece in zip(lanes, pieces, strict=True):

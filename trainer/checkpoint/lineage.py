@@ -52,7 +52,7 @@ class Lineage:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Lineage":
-        return cls(**fields | {"rewinds": tuple(Rewind(**rewind) for rewind in fields["rewinds"])})
+        return replace(cls(**fields), rewinds=tuple(Rewind(**rewind) for rewind in fields["rewinds"]))
 
 
 def most_advanced(copies: Iterable[Lineage]) -> Lineage | None:

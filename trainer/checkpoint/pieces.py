@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,10 +19,11 @@ from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import ARRAYS_FOLDER, StoredStep, stored_name
 from longstride.trainer.checkpoint.survey import origin_of
 from longstride.trainer.cluster.peers import Peers
-from longstride.trainer.fingerprint import Lanes, add, fingerprint, to_hex
+from longstride.trainer.fingerprint import Lanes, add, fingerprint, fingerprint_in_numpy, to_hex
 
 Index = tuple[slice, ...]
 PIECE_BYTES = 16 << 20
+_WORTH_COMPILING = 1 << 19
 _fingerprint = jax.jit(fingerprint)
 
 
@@ -91,8 +92,10 @@ def tile(bounds: list[tuple[int, int]], chunk: tuple[int, ...], max_elements: in
     return itertools.product(*axes)
 
 
-def piece_fingerprint(piece: np.ndarray, index: Index) -> list[int]:
-    with jax.set_mesh(None):  # type: ignore[arg-type]
+def piece_fingerprint(piece: np.ndarray, index: Index) -> Sequence[int]:
+    if piece.size <= _WORTH_COMPILING:
+        return fingerprint_in_numpy(piece, origin_of(index))
+    with jax.set_mesh(None):
         return list(np.asarray(_fingerprint(jax.device_put(piece, _own_cpu()), origin_of(index))).tolist())
 
 
@@ -100,7 +103,8 @@ def piece_fingerprint(piece: np.ndarray, index: Index) -> list[int]:
 def _own_cpu() -> Any:
     """A CPU device apart from JAX's own. On those, each piece would queue behind the training steps; and a job that
     was told to use only GPUs has none."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def check_fingerprint(stored: StoredStep, name: str, found: str) -> None:

@@ -97,8 +97,9 @@ def _read_group(stored: StoredStep, group: Wanted) -> dict[str, jax.Array]:
     try:
         restored = arrays.read(stored.folder.path / ARRAYS_FOLDER, group)
         for name, like in group.items():
-            if (restored[name].shape, restored[name].dtype) != (like.shape, like.dtype):
-                raise ValueError("its stored shape or type has changed")
+            array = restored[name]  # For an array that its metadata lacks, Orbax hands the request back.
+            if not isinstance(array, jax.Array) or (array.shape, array.dtype) != (like.shape, like.dtype):
+                raise ValueError("it is absent, or its stored shape or type has changed")
         return restored
     except Exception as error:  # Orbax raises a bare Exception, and does not say for which array.
         if len(group) == 1:

@@ -1,5 +1,7 @@
 """Fingerprints of what is in device memory, taken shard by shard so that every replica is looked at."""
 
+import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from longstride.data.errors import CheckFailedError, FaultError
 from longstride.trainer.fingerprint import add, fingerprint, to_hex
@@ -40,24 +43,44 @@ class Survey:
     """Starts on the devices and returns at once, launching no collective. The arrays may then be donated."""
 
     def __init__(self, arrays: Mapping[str, jax.Array]) -> None:
-        with jax.set_mesh(None):  # type: ignore[arg-type]
-            self._shards = {
-                name: [(s.replica_id, _inspect(s.data, origin_of(s.index))) for s in array.addressable_shards]
-                for name, array in arrays.items()
-            }
+        with jax.set_mesh(None):
+            self._shards = {name: _inspect_shards(array) for name, array in arrays.items()}
 
     def findings(self) -> Findings:
         return {
-            name: [[replica, *np.asarray(lanes).tolist(), int(bad)] for replica, (lanes, bad) in shards]
+            name: [[replica, *np.asarray(found)[0].tolist()] for replica, found in shards]
             for name, shards in self._shards.items()
         }
 
 
+def _inspect_shards(array: jax.Array) -> list[tuple[int, jax.Array]]:
+    if not isinstance(array.sharding, NamedSharding):
+        return [(s.replica_id, _inspect(s.data, origin_of(s.index))) for s in array.addressable_shards]
+    found = {shard.device: shard.data for shard in _inspect_on_mesh(array, array.sharding).addressable_shards}
+    return [(shard.replica_id, found[shard.device]) for shard in array.addressable_shards]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _inspect_on_mesh(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """A row for each device, from one program: a call on each device would be compiled for each."""
+
+    def on_one_device(piece: jax.Array) -> jax.Array:
+        splits = itertools.zip_longest(piece.shape, tuple(sharding.spec)[: piece.ndim])
+        return _inspect(piece, [jax.lax.axis_index(axes) * size if axes else 0 for size, axes in splits])
+
+    mesh = sharding.mesh
+    rows = PartitionSpec(mesh.axis_names)
+    found: jax.Array = jax.shard_map(on_one_device, mesh=mesh, in_specs=sharding.spec, out_specs=rows, check_vma=False)(
+        array
+    )
+    return found
+
+
 @jax.jit
-def _inspect(piece: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A piece's fingerprint, and whether it holds a value that is not finite."""
-    floating = jnp.issubdtype(piece.dtype, jnp.floating)
-    return fingerprint(piece, origin), ~jnp.isfinite(piece).all() if floating else jnp.array(False)
+def _inspect(piece: jax.Array, origin: Any) -> jax.Array:
+    """One row: the fingerprint's two lanes, and whether a value is not finite."""
+    not_finite = jnp.issubdtype(piece.dtype, jnp.floating) and ~jnp.isfinite(piece).all()
+    return jnp.append(fingerprint(piece, origin), jnp.uint32(not_finite))[None]
 
 
 def replica_fingerprints(ranks: list[Findings], name: str) -> dict[int, str]:

@@ -16,7 +16,7 @@ from longstride.data import durable
 from longstride.data.storage import retrying
 from longstride.trainer.checkpoint import records
 from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder, make_folder
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILE, Lineage
+from longstride.trainer.checkpoint.lineage import LINEAGE_FILE, Lineage, most_advanced
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import PIN_FILE, SEAL_FILE, StoredStep, is_step, read_step
 
@@ -131,7 +131,7 @@ def read_lineage(run: Folder) -> Lineage | None:
         return Lineage.from_json(records.read(run, LINEAGE_FILE))
     homes = [name for name in run.names() if name == CHECKPOINTS_FOLDER or name.startswith("generation-")]
     carried = [listed.stored for name in homes for listed in _list_steps(run / name, "working") if listed.stored]
-    return max(carried, key=lambda stored: (stored.generation, stored.step)).lineage if carried else None
+    return most_advanced(stored.lineage for stored in reversed(carried))
 
 
 def write_lineage(run: Folder, lineage: Lineage) -> None:
@@ -154,7 +154,8 @@ def _step_numbers(parent: Folder) -> list[int]:
 def _list_steps(parent: Folder, tier: Tier) -> list[Listed]:
     found = []
     for step in _step_numbers(parent):
-        folder, stored, problem = parent / step, None, None
+        folder, problem = parent / step, None
+        stored: StoredStep | None = None
         try:
             stored = read_step(folder)
         except DamageError as error:

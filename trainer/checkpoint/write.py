@@ -136,7 +136,7 @@ def _seal_if_matched(stored: StoredStep, shares: list[tuple[FileTable, dict[str,
 def _checked(name: str, leaf: Any) -> jax.Array:
     if not isinstance(leaf, jax.Array):
         raise InputError(f"{name} is a {type(leaf).__name__}. A checkpoint holds JAX arrays; give the rest as items.")
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         raise InputError(f"{name} is a typed random key. Save jax.random.key_data of it.")
     if leaf.dtype.itemsize > 4 or leaf.size == 0:
         raise InputError(f"{name} is {leaf.dtype}{list(leaf.shape)}. Arrays must have elements, of at most 32 bits.")

@@ -24,6 +24,13 @@ class Peers:
         self._client, self._name = client, name
         self._round = 0
 
+    @classmethod
+    def of_this_job(cls, timeout: float = 1800.0) -> "Peers":
+        """For a program that has called `jax.distributed.initialize` itself, or runs alone. Call it once."""
+        from jax._src.distributed import global_state
+
+        return cls(global_state.process_id, global_state.num_processes, global_state.client, timeout)
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
@@ -44,6 +51,7 @@ class Peers:
         self._round += 1
         mine, failure = self._attempt(contribute)
         self._client.key_value_set(self._key(self._round, self.rank), json.dumps(mine))
+        outcome: dict[str, Any] | None
         if self.is_leader:
             outcome, own_failure = self._attempt(lambda: decision(self._collect(what)), quote=False)
             failure = failure or own_failure

@@ -1,0 +1,12 @@
+import pytest
+
+from support.kills import kill_campaign
+
+pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_50_kills_leave_a_verified_step_and_end_identical(tmp_path, processes):
+    campaign = kill_campaign(tmp_path, processes, kills=50, seed=processes)
+    print(f"\n{processes} processes: {campaign}")
+    assert campaign.during_a_write and campaign.before_a_seal, "the kills missed the moments that matter"

@@ -1,0 +1,68 @@
+"""Jobs of real processes on loopback, and real SIGKILLs. tests/chaos has the long campaigns."""
+
+import re
+import shutil
+import signal
+
+import pytest
+
+from longstride.trainer.checkpoint.locate import locate
+from support.commands import call
+from support.kills import kill_campaign
+from support.runs import Ranks, assert_same_run, events, metrics, steps, tiny_config, trajectory, with_fault
+
+
+@pytest.fixture(scope="module")
+def control(tmp_path_factory):
+    """One process with one device."""
+    folder = tmp_path_factory.mktemp("control")
+    Ranks(1, "train", tiny_config(folder), logs=folder).expect(0)
+    return folder / "run"
+
+
+def test_a_run_moves_between_2_1_and_4_processes_with_the_same_batches(tmp_path, control):
+    config, run = tiny_config(tmp_path), tmp_path / "run"
+    archive = f"checkpoint.archive.path={tmp_path / 'archive'}"
+    Ranks(2, "train", config, archive, "--stop-at", 10, logs=tmp_path).expect(0)
+    Ranks(1, "train", config, archive, "--stop-at", 20, "data.prefetch=1", logs=tmp_path).expect(0)
+    saved = locate(run)
+    early = trajectory(run, ["batch_hash", "loss"])
+    shutil.rmtree(run)
+
+    # The tensor axis spans two processes, there are two data replicas, and only the archive is left.
+    mesh = "mesh={data: 2, fsdp: 1, tensor: 2}"
+    output = Ranks(4, "train", config, archive, mesh, logs=tmp_path, command=with_fault("count")).expect(0).err
+    read = [int(size) for size in re.findall(r"array bytes read: (\d+)", output)]
+    assert len(read) == 4 and sum(read) == sum(4 * array.elements for array in saved.arrays.values())
+    hashes, losses = zip(*early, *trajectory(run, ["batch_hash", "loss"]), strict=True)
+    assert list(hashes) == [line["batch_hash"] for line in metrics(control)]
+    assert list(losses) == pytest.approx([line["loss"] for line in metrics(control)], rel=1e-4)
+    call("compare", run, control, "--atol", 1e-3).expect(0)
+    call("checkpoint", "verify", tmp_path / "archive").expect(0)
+
+
+def test_one_ranks_write_error_is_named_by_all_and_the_next_save_is_made(tmp_path):
+    job = Ranks(2, "train", tiny_config(tmp_path), "checkpoint.keep=1", logs=tmp_path, command=with_fault("limit:1"))
+    job.expect(0)
+    [failed] = events(tmp_path / "run", "save_failed")
+    assert failed["step"] == 10 and "Rank 1" in failed["cause"] and "File too large" in failed["cause"]
+    assert [event["step"] for event in events(tmp_path / "run", "sealed")] == [20, 30]
+
+
+def test_a_kill_at_each_moment_of_a_checkpoints_life_leaves_a_verified_step(tmp_path, control):
+    config, run = tiny_config(tmp_path), tmp_path / "run"
+    settings = ("checkpoint={every: 2 steps, keep: 1}", f"checkpoint.archive={{path: '{tmp_path}/a', every: 8 steps}}")
+    for moment in ("writing:2", "committing:1", "verifying:1", "archiving:3", "deleting:1"):
+        job = Ranks(1, "train", config, *settings, logs=tmp_path, command=with_fault(f"kill:{moment}"))
+        job.expect(-signal.SIGKILL)
+        call("checkpoint", "verify", run).expect(0)
+    Ranks(1, "train", config, *settings, logs=tmp_path).expect(0)
+    assert_same_run(run, control)
+    assert any(event.get("recovered") for event in events(run, "sealed")) and not events(run, "damaged")
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["30"]
+    assert steps(run, "archive") == [8, 16, 24, 30]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_kills_at_random_moments_change_nothing(tmp_path, processes):
+    assert kill_campaign(tmp_path, processes, kills=1, seed=processes).kills == 1
