@@ -44,7 +44,7 @@ def doctor(
         raise InputError("--visit is for the doctor's own use.")
     config, visit = load_config(source, overrides or ()), Visit(seconds, quick)
     visit = replace(visit, name=dispatched or visit.name)
-    with _interrupted_by_sigterm():
+    with _interrupted_once():
         if options.given:
             findings = dispatch(config, visit, options)
         else:
@@ -72,10 +72,17 @@ def _print(findings: list[Finding], passed: bool) -> None:
 
 
 @contextlib.contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    """So that the scratch folders are removed, as after Ctrl-C."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _interrupted_once() -> Iterator[None]:
+    """Ctrl-C or SIGTERM ends the visit, and a second one does not cut short the removal of its folders."""
+
+    def interrupt(*_: object) -> None:
+        for number in before:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

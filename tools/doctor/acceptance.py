@@ -44,7 +44,7 @@ class Acceptance:
         checks = self._checklist
         checks.run("corpus", self._open_corpus, deadline="start")
         checks.run("fit", self._check_fit, deadline="start")
-        checks.run("free space", lambda: check_space(self._peers, self._config, self._plan), deadline="save")
+        checks.run("free space", self._check_space, deadline="save")
         checks.run("bulk read", self._read_in_bulk, deadline="restore", needs=["corpus"])
         checks.run("cold fill", self._fill_caches, deadline="restore", needs=["corpus", "fit"])
         checks.run("save", self._save, deadline="finish", needs=["run folder", "fit"])
@@ -102,6 +102,9 @@ class Acceptance:
             warnings=[] if memory.fits else ["A step may run out of memory. See: longstride plan"],
         )
 
+    def _check_space(self) -> Finding:
+        return check_space(self._peers, self._config, self._plan, self._visit.name)
+
     def _read_in_bulk(self) -> Finding:
         assert self._catalog is not None
         target = self._plan.reading.target_rate
@@ -125,6 +128,9 @@ class Acceptance:
                 open_loader = reading.enter_context(self._cold_loader(self._catalog))
                 reading.enter_context(reading_meanwhile(self._peers, open_loader, self._plan))
             return check_save(self._peers, self._config, self._plan, state, self._scratch)
+
+    def _restore(self) -> Finding:
+        return check_restore(self._peers, self._config, self._mesh, self._scratch)
 
     def _keep_figures(self) -> Finding:
         path = self._peers.from_leader(

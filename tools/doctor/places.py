@@ -10,7 +10,7 @@ from pathlib import Path
 from longstride.data.errors import FaultError
 from longstride.data.units import format_bytes
 from longstride.tools.doctor.findings import Finding, verdict, who
-from longstride.tools.doctor.scratch import PREFIX, others_beside, scratch_folder
+from longstride.tools.doctor.scratch import PREFIX, others_in, scratch_folder
 from longstride.tools.doctor.survey import Record, survey
 from longstride.tools.planner.plan import Plan
 from longstride.trainer.checkpoint.folder import Folder
@@ -39,7 +39,7 @@ def check_run_folder(peers: Peers, run_dir: Path, visit: str, cleanup: contextli
         peers,
         "writing to the run folder",
         lambda: _write_and_read(Folder(str(scratch)), peers.rank),
-        lambda _: verdict("run folder", summary, failures=[], warnings=others_beside(scratch)),
+        lambda _: verdict("run folder", summary, failures=[], warnings=others_in(run_dir, visit)),
     )
 
 
@@ -74,11 +74,14 @@ def check_archive(peers: Peers, config: Config, visit: str) -> Finding:
         return survey(peers, "writing to the archive", write, judge)
 
 
-def check_space(peers: Peers, config: Config, plan: Plan) -> Finding:
+def check_space(peers: Peers, config: Config, plan: Plan, visit: str) -> Finding:
     run_dir, cache, archive = Path(config.run.dir), config.data.cache, archive_of(config.checkpoint)
 
     def measure() -> Record:
-        record: Record = {"cache": cache.dir and _room_for_cache(Path(cache.dir), _cache_needed(plan))}
+        record: Record = {"cache": None, "leftovers": []}
+        if cache.dir:
+            folder = Path(cache.dir)
+            record = {"cache": _room_for_cache(folder, _cache_needed(plan)), "leftovers": others_in(folder, visit)}
         if peers.is_leader:
             record |= {
                 "free": _free(run_dir),
@@ -94,7 +97,8 @@ def judge_space(plan: Plan, records: list[Record]) -> Finding:
     """Checkpoints that the run already has count towards the room that it needs."""
     ours, leader, cache_needed = plan.ours, records[0], _cache_needed(plan)
     room = leader["free"] + leader["saved"] * ours.checkpoint_bytes
-    failures, warnings = [], []
+    hosts = {record["host"]: record for record in records}.values()
+    failures, warnings = [], [f"{who(record)}: {leftover}" for record in hosts for leftover in record["leftovers"]]
     if room < ours.kept:
         failures.append(
             f"{ours.copies:,} checkpoints need {format_bytes(ours.kept)}. Lower checkpoint.keep, or make room."
@@ -109,7 +113,7 @@ def judge_space(plan: Plan, records: list[Record]) -> Finding:
         )
     failures += [
         f"{who(record)} has room for {format_bytes(record['cache'])} of cache, and needs {format_bytes(cache_needed)}."
-        for record in {record["host"]: record for record in records}.values()
+        for record in hosts
         if record["cache"] is not None and record["cache"] < cache_needed
     ]
     return verdict(

@@ -35,10 +35,10 @@ def scratch_folder(parent: Path, visit: str) -> Iterator[Path]:
                 above.rmdir()
 
 
-def others_beside(folder: Path) -> list[str]:
+def others_in(parent: Path, visit: str) -> list[str]:
     """Warnings of scratch folders that are not ours. Another doctor may be at work in them, so they are left alone."""
     return [
         f"{other} is another doctor's. If none is running, remove it."
-        for other in sorted(folder.parent.glob(f"{PREFIX}*"))
-        if other != folder
+        for other in sorted(parent.glob(f"{PREFIX}*"))
+        if other != scratch_path(parent, visit)
     ]

@@ -105,7 +105,12 @@ def test_a_store_that_writes_slowly_fails_and_a_real_run_beside_it_is_untouched(
         return lambda: (time.sleep(0.5), wait())
 
     monkeypatch.setattr(arrays, "start_writing", slowly)
-    for name in ("run/checkpoints/1/arrays", "run/.doctor-0ther/file", "cache/longstride-rows-1/ledger"):
+    for name in (
+        "run/checkpoints/1/arrays",
+        "run/.doctor-0ther/file",
+        "cache/longstride-rows-1/ledger",
+        "cache/.doctor-1eft/file",
+    ):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text("not the doctor's")
     config = tiny_config(tmp_path)
@@ -118,6 +123,7 @@ def test_a_store_that_writes_slowly_fails_and_a_real_run_beside_it_is_untouched(
     assert "writes too slowly" in failed["save"] and "usable too late" in failed["save"]
     assert checks(result)["restore"]["status"] == "ok"
     assert ".doctor-0ther is another doctor's" in checks(result)["run folder"]["detail"]
+    assert ".doctor-1eft is another doctor's" in checks(result)["free space"]["detail"]
     after = snapshot(tmp_path)
     assert json.loads(after.pop("run/doctor.json"))["write_seconds"] >= 0.5
     assert after == before
