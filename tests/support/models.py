@@ -1,12 +1,18 @@
 """Tiny models and packed batches."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config_loader import with_overrides
 from longstride.trainer.devices.mesh import build_mesh
+from longstride.trainer.loss import loss_and_gradients
+from longstride.trainer.model.size import stored_shapes
 
 TINY = Config.model_validate(
     {"model": {"layers": 2, "dim": 16, "heads": 4, "kv_heads": 2, "mlp_dim": 24, "vocab_size": 203}}
@@ -34,3 +40,66 @@ def packed_batch(rows=8, seq=13, vocab=203, seed=0):
         segment_ids=np.cumsum(starts, axis=1, dtype=np.int32),
         loss_mask=random.random((rows, seq)) < np.linspace(0.2, 1, rows)[:, None],
     )
+
+
+def random_params(model, seed=0):
+    """Nothing is 0 or 1, not even the norms or the rows that pad the vocabulary, so that every mistake shows."""
+    random, params = np.random.default_rng(seed), {}
+    for name, shape in stored_shapes(model).items():
+        *folders, last = name.split("/")[1:]
+        values = 1 + 0.2 * random.standard_normal(shape) if "norm" in last else random.normal(0, model.dim**-0.5, shape)
+        functools.reduce(lambda tree, key: tree.setdefault(key, {}), folders, params)[last] = values.astype(np.float32)
+    return params
+
+
+def gradients(config, mesh, params, batch, key=(1, 2)):
+    run = jax.jit(functools.partial(loss_and_gradients, config, mesh))
+    return jax.device_get(run(params, batch, np.array(key, np.uint32)))
+
+
+def assert_close(found, wanted, tolerance):
+    """Each array, to a share of its largest value."""
+
+    def check(path, a, b):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        assert np.abs(a - b).max() <= tolerance * np.abs(b).max(), jax.tree_util.keystr(path)
+
+    jax.tree.map_with_path(check, found, wanted)
+
+
+def plain_logits(model, params, batch):
+    """Llama as the papers give it, sharing no code with the product, for JAX to differentiate."""
+    half = model.head_dim // 2
+    turn = jnp.exp(1j * batch.positions[..., None, None] * model.rope_theta ** (-np.arange(half) / half))
+    same = batch.segment_ids[:, :, None] == batch.segment_ids[:, None]
+    visible = (same & np.tri(same.shape[-1], dtype=bool))[:, None]
+
+    def norm(x, scale):
+        return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + model.norm_eps) * scale
+
+    def rope(x):
+        turned = (x[..., :half] + 1j * x[..., half:]) * turn
+        return jnp.concatenate([turned.real, turned.imag], -1)
+
+    def layer(x, weights):
+        a, mlp, h = weights["attention"], weights["mlp"], norm(x, weights["attention_norm"])
+        q, k, v = ((h @ a[name]).reshape(*h.shape[:2], -1, model.head_dim) for name in "qkv")
+        if model.qk_norm:
+            q, k = norm(q, a["q_norm"]), norm(k, a["k_norm"])
+        x = x + jax.nn.dot_product_attention(rope(q), rope(k), v, mask=visible).reshape(*h.shape[:2], -1) @ a["o"]
+        h = norm(x, weights["mlp_norm"])
+        return x + (jax.nn.silu(h @ mlp["gate"]) * (h @ mlp["up"])) @ mlp["down"], None
+
+    x, _ = jax.lax.scan(layer, jnp.asarray(params["embedding"])[batch.tokens], params["layers"])
+    return norm(x, params["final_norm"]) @ params.get("head", params["embedding"])[: model.vocab_size].T
+
+
+def plain_gradients(model, params, batch):
+    def objective(params):
+        logits = plain_logits(model, params, batch)
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean(where=batch.loss_mask)
+        return loss + model.z_loss * (jax.nn.logsumexp(logits, -1) ** 2).mean(where=batch.loss_mask), loss
+
+    with jax.default_matmul_precision("highest"):
+        (_, loss), found = jax.jit(jax.value_and_grad(objective, has_aux=True))(params)
+    return jax.device_get((loss, found))

@@ -4,8 +4,10 @@ They are the same on any mesh and with any version of JAX. `jax.random` would ad
 on a CPU, where each call becomes a loop.
 """
 
+from functools import partial
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +24,7 @@ class Key(NamedTuple):
     def of(cls, seed: ArrayLike) -> Self:
         return cls(jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)).fold(seed)
 
+    @jax.jit  # So that it is traced once for each shape, not for each weight.
     def fold(self, data: ArrayLike) -> Self:
         """An unrelated key for each value of `data`, which is broadcast against this key."""
         high = _mix(self.high + _mix(self.low ^ jnp.asarray(data).astype(jnp.uint32)))
@@ -32,6 +35,7 @@ class Key(NamedTuple):
         bits = Key(self.high[..., None], self.low[..., None]).fold(jnp.arange(size)).high
         return ((bits >> 9).astype(jnp.int32) + 0.5) / 2**23
 
+    @partial(jax.jit, static_argnums=(1, 2))
     def normal(self, rows: int, columns: int) -> Array:
         return lax.erf_inv(2 * self.fold(jnp.arange(rows)).uniform(columns) - 1) * 2**0.5
 

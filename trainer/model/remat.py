@@ -22,22 +22,14 @@ def as_attended(x: Array) -> Array:
 
 
 def with_remat(plan: Plan, layer: Callable[..., Array]) -> Callable[..., Array]:
-    if plan.model.remat == "none" and plan.sharding.size("fsdp") == plan.sharding.size("tensor") == 1:
+    """On a mesh that gathers, `none` acts as `dots`. Keeping everything would keep every layer's gathered weights."""
+    remat = plan.model.remat
+    if remat == "none" and plan.sharding.size("fsdp") == plan.sharding.size("tensor") == 1:
         return layer
-    policies = jax.checkpoint_policies
-    policy = {
-        "none": _all_but_gathers,
-        "dots": policies.save_from_both_policies(policies.save_only_these_names("product"), _attention),
-        "attention": _attention,
-        "full": policies.nothing_saveable,
-    }[plan.model.remat]
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scans)  # type: ignore[attr-defined]
 
+    def keeps(primitive: Any, *_: Any, name: str | None = None, **__: Any) -> bool:
+        if name == "attended" or primitive.name == cudnn.FORWARD_PRIMITIVE:
+            return remat != "full"
+        return name == "product" and remat in ("none", "dots")
 
-def _attention(primitive: Any, *_: Any, **parameters: Any) -> bool:
-    return bool(primitive.name == cudnn.FORWARD_PRIMITIVE or parameters.get("name") == "attended")
-
-
-def _all_but_gathers(primitive: Any, *_: Any, **__: Any) -> bool:
-    """Keeping what was gathered, or a cast of it, would leave all the layers' weights on every device."""
-    return primitive.name not in ("all_gather", "convert_element_type")
+    return jax.checkpoint(layer, policy=keeps, prevent_cse=not plan.model.scans)
