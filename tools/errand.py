@@ -1,9 +1,11 @@
 """Has a cluster's ranks run a command once, and brings its report back. `check` and `eval` work so."""
 
+import contextlib
 import json
 import shutil
+import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,6 +33,7 @@ def send(
     report, logs = folder / "report.json", folder / "logs"
     try:
         with (
+            interruptible(),
             open_cluster(options) as cluster,
             Attempt(cluster, command, config, [*flags, f"--hand-back={report}"], logs=logs) as attempt,
         ):
@@ -47,6 +50,16 @@ def send(
 
 def hand_back(report: dict[str, Any], file: Path) -> None:
     append_record(file, report)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C does, so that scratch folders are removed on the way out."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def new_scratch_folder(parent: Path) -> Path:

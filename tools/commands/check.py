@@ -1,13 +1,13 @@
 """`longstride check`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from longstride.data.errors import Exit
 from longstride.tools.console import Commands, ConfigArgument, JsonOption, OverridesArgument, print_json, print_table
-from longstride.tools.errand import HandBackOption, hand_back, send
+from longstride.tools.errand import HandBackOption, hand_back, interruptible, send
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
@@ -38,13 +38,12 @@ def check(
 
     loaded = for_checking(load_config(config, overrides or ()))
     if options.given:
-        shared = (scratch or beside_the_run(loaded)).absolute()
-        _conclude(
-            send(options, ["check"], loaded, [f"--fit-steps={fit_steps}", f"--scratch={shared}"], shared), as_json
-        )
-        return
+        report = send(options, ["check"], loaded, [f"--fit-steps={fit_steps}"], scratch or beside_the_run(loaded))
+        _conclude(report, as_json)
+    if report_file:
+        scratch = report_file.parent  # Which the sender removes, even if the ranks are killed.
     prepare_process(loaded)
-    with joined(loaded) as peers:
+    with interruptible(), joined(loaded) as peers:
         from longstride.tools.checks.suite import run_checks
 
         report = run_checks(loaded, peers, fit_steps=fit_steps, scratch=scratch)
@@ -54,7 +53,7 @@ def check(
         _conclude(report, as_json)
 
 
-def _conclude(report: dict[str, Any], as_json: bool) -> None:
+def _conclude(report: dict[str, Any], as_json: bool) -> NoReturn:
     if as_json:
         print_json(report)
     else:

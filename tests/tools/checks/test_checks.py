@@ -19,7 +19,7 @@ from longstride.trainer.model import transformer
 from longstride.trainer.state import init_state
 from support.commands import call
 from support.models import tiny
-from support.runs import snapshot, tiny_config
+from support.runs import Ranks, snapshot, tiny_config, wait_until
 
 TOKENS = np.random.default_rng(0).integers(203, size=(2, 17))
 BATCH = packing.pack(Windows(TOKENS, None), Packing(False, False, False))
@@ -146,3 +146,21 @@ def test_state_that_a_restore_forgets_is_found(monkeypatch, tmp_path, forget, de
     resumed = start.Starter._resumed
     monkeypatch.setattr(start.Starter, "_resumed", lambda *arguments: forget(resumed(*arguments)))
     assert_fails(check_resume(load_config(tiny_config(tmp_path)), 30, tmp_path, Peers()), detail)
+
+
+@pytest.mark.chaos
+def test_all_pass_on_two_hosts(tmp_path):
+    config = tiny_config(tmp_path)
+    hosts = ("--processes", 2, "--devices-per-process", 2, "mesh.tensor=2", "train.microbatches=2")
+    report = call("check", config, *hosts, "model.compute_dtype=bfloat16", "optimizer.lr=1e-2", "--json").expect(0).json
+    assert [check["passed"] for check in report["checks"].values()] == [True] * 5
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_a_terminated_check_leaves_no_scratch_folder(tmp_path):
+    config = tiny_config(tmp_path)
+    with Ranks(1, "check", config, "--processes", 2, logs=tmp_path) as sender:
+        wait_until(lambda: list(tmp_path.glob(".longstride-scratch-*/logs/ranks.json")), "the ranks to start")
+        sender.processes[0].terminate()
+        sender.expect(130)
+    assert not list(tmp_path.glob(".longstride-*"))

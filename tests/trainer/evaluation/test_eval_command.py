@@ -1,11 +1,10 @@
-import json
 import shutil
 
 import pytest
 
 from support.commands import call
 from support.evaluated import EVALUATING, SHORT
-from support.runs import Ranks, assert_same_run, records, snapshot, tiny_config
+from support.runs import assert_same_run, records, snapshot, tiny_config
 
 
 def test_evaluation_leaves_the_trajectory_alone(evaluated_run, tmp_path):
@@ -19,17 +18,18 @@ def test_a_run_is_evaluated_once_at_each_due_step_and_at_its_end(evaluated_run):
     assert results[-1]["loss"] < results[0]["loss"]
 
 
-def test_the_command_repeats_the_runs_figures_on_any_number_of_hosts(evaluated_run, tmp_path):
+def test_the_command_repeats_the_runs_figures_on_any_number_of_hosts(evaluated_run, tmp_path, monkeypatch):
     before, during = snapshot(evaluated_run), records(evaluated_run / "eval.jsonl")[-1]
-    with Ranks(2, "eval", evaluated_run, "eval.batch_size=6", "--json", logs=tmp_path) as ranks:
-        alone = call("eval", evaluated_run, "--json").expect(0).json
-        [together] = [json.loads(line) for line in ranks.expect(0).err.splitlines() if line.startswith("{")]
+    monkeypatch.chdir(tmp_path)
+    alone = call("eval", evaluated_run, "--json").expect(0).json
+    hosts = ("--processes", 2, "--devices-per-process", 1)
+    together = call("eval", evaluated_run, "eval.batch_size=6", *hosts, "--json").expect(0).json
     for result in (alone, together):
         assert (result["step"], result["tokens"], result["not_comparable"]) == (12, during["tokens"], [])
         for name, expected in during["sets"].items():
             assert result["sets"][name]["targets"] == expected["targets"]
             assert result["sets"][name]["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=1e-6)
-    assert snapshot(evaluated_run) == before
+    assert snapshot(evaluated_run) == before and not any(tmp_path.iterdir())
 
 
 def test_other_packing_is_flagged(evaluated_run):
