@@ -100,20 +100,21 @@ def outage(corpus: Path, folder: Path) -> None:
 
     def seconds_cached() -> float:
         done, cached = steps(), len(list(folder.glob("cache/*/*.rows")))
-        return (cached - len(done)) * min(step["step_seconds"] for step in done[5:]) if len(done) > 20 else 0
+        pace = statistics.median(step["step_seconds"] for step in done) if len(done) > 20 else 0
+        return (cached - len(done)) * pace
 
     with running("moto.server", "-H", "127.0.0.1", "-p", str(port)) as server:
         store, _ = open_location("s3://corpus", {"endpoint_url": endpoint})
         retrying("Reaching the S3 server", lambda: store.mkdir("corpus"), patience=60, first_wait=1)
         store.put(f"{corpus}/", "corpus/web/", recursive=True)
         with running("longstride.tools", "train", "smoke", *overrides) as training:
-            wait_for(lambda: seconds_cached() > OUTAGE_SECONDS + 5, training)
+            wait_for(lambda: seconds_cached() > 1.5 * OUTAGE_SECONDS, training)
             server.send_signal(signal.SIGSTOP)
             stopped = time.time()
             time.sleep(OUTAGE_SECONDS)
             server.send_signal(signal.SIGCONT)
-            wait_for(lambda: steps()[-1]["time"] > stopped + OUTAGE_SECONDS + 10, training)
-    for label, start, end in (("before", -10, 0), ("during", 0, OUTAGE_SECONDS), ("after", OUTAGE_SECONDS, 99)):
+            wait_for(lambda: steps()[-1]["time"] > stopped + OUTAGE_SECONDS + 5, training)
+    for label, start, end in (("before", -5, 0), ("during", 0, OUTAGE_SECONDS), ("after", OUTAGE_SECONDS, 99)):
         waits = [1000 * step["data_wait_seconds"] for step in steps() if start <= step["time"] - stopped < end]
         print(f"{label:7}{len(waits):5} steps waited {statistics.median(waits):.1f} ms, at most {max(waits):.1f} ms")
 

@@ -53,7 +53,7 @@ def list_source(path: str, files: Files, options: Mapping[str, str | bool]) -> L
 
 def _list_file(store: Store, name: str) -> Listing:
     stem_names = [name.removesuffix(suffix) + tokens for suffix, tokens in _SIDECARS.items() if name.endswith(suffix)]
-    for shard in (*stem_names, name, f"{name}.bin"):
+    for shard in (*stem_names, name, *(name + suffix for suffix in _TOKEN_SUFFIXES)):
         if (entry := store.entry(shard)) and not entry.is_folder:
             neighbours = [*(sidecar(shard, suffix) for suffix in _SIDECARS), MANIFEST_FILE, UNFINISHED_FILE]
             entries = {other: found for other in neighbours if (found := store.entry(other))}

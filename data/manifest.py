@@ -105,7 +105,9 @@ def parse_manifest(content: bytes, folder: str) -> Manifest | None:
     if not isinstance(values, dict) or values.get("format") != _FORMAT:
         return None
     if values.get("version") != _VERSION:
-        raise InputError(f"{where} has version {values.get('version')}, and this Longstride reads {_VERSION}. Upgrade.")
+        raise InputError(
+            f"{where} has version {values.get('version')!r}, and this Longstride reads {_VERSION}. Upgrade."
+        )
     try:
         manifest = _MANIFEST.validate_python(values)
     except ValidationError as error:

@@ -164,8 +164,9 @@ def _encode(windows: Windows) -> bytes:
 def _stream_of(steps: StepReader) -> str:
     """The same for two processes that read the same rows of the same run, and after a restart."""
     first = steps.recipe.phases[0].settings
-    stocks = [steps.recipe.stocks[name].shards[:1] for name in sorted(first.weights)]
-    return _digest((first, stocks, steps.rows(steps.recipe.phases[-1].settings.batch_size)))[:12]
+    sources = [(name, weight, steps.recipe.stocks[name].tokens) for name, weight in sorted(first.weights.items())]
+    rows = steps.rows(first.batch_size)
+    return _digest((first.seed, first.batch_size, first.seq_len, first.packing, sources, rows))[:12]
 
 
 def _digest(value: object) -> str:

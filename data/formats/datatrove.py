@@ -38,7 +38,7 @@ def _read_metadata(listing: Listing, name: str) -> tuple[str | None, str | None]
     if name not in listing.entries:
         return None, None
     content = bytes(listing.store.read(name, 0, min(listing.entries[name].size, 4096)))
-    line = content.decode("utf-8-sig", errors="replace").partition("\n")[0].strip()
+    line = next(iter(content.decode("utf-8-sig", errors="replace").splitlines()), "").strip()
     tokenizer, bar, width = line.rpartition("|")
     if not bar:  # Early versions wrote only the name.
         return line or None, None

@@ -57,7 +57,7 @@ def read_ends(store: Store, index: str) -> NDArray[np.int64]:
         with gzip.open(io.BytesIO(content), "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
             rows = csv.reader(iter(lambda: text.readline(_MAX_LINE), ""))
             for row in rows:
-                if any(row):
+                if any(map(str.strip, row)):
                     ends.append(_parse_end(row, ends[-1], f"{store.location(index)}, line {rows.line_num:,}"))
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         damaged(store, index, f"it is not a whole gzipped CSV file ({error})")

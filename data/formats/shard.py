@@ -81,5 +81,5 @@ def check_size(store: Store, name: str, actual: int, expected: int, authority: s
     if actual != expected:
         raise InputError(
             f"{store.location(name)} has {actual:,} bytes, but {authority} says {expected:,}. "
-            "Was the file cut short, or do the two belong to different shards?"
+            "Was the file cut short, is its width another, or do the two belong to different shards?"
         )

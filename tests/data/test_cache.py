@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import json
 import os
 import shutil
 import subprocess
@@ -10,7 +11,9 @@ import pytest
 
 from longstride.data.cache import node
 from longstride.data.cache.disk import Stored, choose_victims
+from longstride.data.durable import json_bytes
 from longstride.data.pipeline import state_after
+from longstride.data.recipe import Recipe
 from support.runs import wait_until
 from support.shards import as_lists, documents, open_data, patch, write_source
 from support.web_store import web_store
@@ -100,8 +103,9 @@ def test_processes_that_need_the_same_rows_fetch_them_once(source, tmp_path):
 
 
 def test_the_cache_survives_a_restart_and_refills_on_a_replaced_host(source, tmp_path):
-    data = opened(source, tmp_path / "disk")
+    data = opened({"web": source, "code": source}, tmp_path / "disk")
     batches, _ = drain(data.loader(last_step=20))
+    data.recipe = Recipe.from_json(json.loads(json_bytes(data.recipe.to_json())))
     assert drain(data.loader(last_step=20, state=state_after(17))) == (batches[17:], 0)
     shutil.rmtree(tmp_path / "disk")
     again, fetched = drain(data.loader(last_step=20, state=state_after(17)))

@@ -162,7 +162,7 @@ def edit_sidecar(folder, change):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n",
+        lambda text: "\ufeff" + text.replace("\n", "\r\n") + " \r\n",
         lambda text: "\n".join(",".join(line.split(",")[:2]) for line in text.splitlines()),
         lambda text: text.replace("an id,", "an id\n5,6,"),
     ],
@@ -233,6 +233,21 @@ def test_a_column_is_searched_in_place(values, low, mapped):
         column = Column(store, Path(file.name).name, 3, len(values), max(values, default=0))
         expected = sum(value < low for value in values), [value for value in values if low <= value < low + 90]
         assert Columns().between(column, low, low + 90) == expected
+
+
+def test_an_index_of_a_million_documents_costs_a_row_about_a_kilobyte(tmp_path):
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(6.4, 1.0, 10**6).astype(np.int64) + 1
+    shards.write_megatron_index(tmp_path / "big", lengths, np.arange(10**6 + 1))
+    with open(tmp_path / "big.bin", "wb") as file:
+        file.truncate(2 * lengths.sum())
+    source, ends, files = open_data({"path": str(tmp_path)}).catalog.sources["only"], np.cumsum(lengths), Files()
+    for first in random.integers(1, ends[-1] - 4096, 100).tolist():
+        cold = SourceReader(source, files).index(0)
+        assert (
+            cold.starts_between(first, first + 4096) == ends[slice(*ends.searchsorted([first, first + 4096]))].tolist()
+        )
+    assert files.bytes_fetched / 100 < 1500
 
 
 PARSED = {

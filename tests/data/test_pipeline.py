@@ -67,6 +67,15 @@ def test_resuming_around_an_epochs_end_reads_every_row_once_an_epoch(tmp_path, s
     assert sorted(firsts[:37]) == sorted(firsts[37:]) == list(range(0, 37 * 16, 16))
 
 
+def test_rows_outside_the_batch_and_sources_outside_the_catalog_are_refused(sources):
+    opened = open_data(sources)
+    with pytest.raises(InputError, match="its rows are 0 to 3"):
+        opened.batches(1, rows=lambda size: [size])
+    opened.catalog = open_data({"web": sources["web"]}).catalog
+    with pytest.raises(InputError, match="Step 1 reads source old, which is no longer among"):
+        opened.batches(1)
+
+
 def test_a_loader_past_the_last_step_yields_nothing(sources):
     assert open_data(sources).batches(5, state=state_after(9)) == []
 

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from itertools import accumulate
 
 import yaml
 
@@ -45,8 +44,8 @@ def test_a_moved_corpus_resumes_through_the_cache_and_show_tells_what_was_traine
     assert "weight of b: 1 -> 3" in train(tmp_path, sources).expect(2).err
     train(tmp_path, sources, "--accept-changes", cache={"dir": str(tmp_path / "cache")}).expect(0)
 
-    shown = accumulate(shown_targets(tmp_path / "run.yaml", step) for step in range(1, 7))
-    assert [record["targets"] for record in metrics(tmp_path / "run")] == list(shown)
+    shown = [shown_targets(tmp_path / "run.yaml", step) for step in range(1, 7)]
+    assert [record["step_targets"] for record in metrics(tmp_path / "run")] == shown
     plan = call("data", "plan", tmp_path / "run.yaml", "--json").expect(0).json
     assert [phase["sources"]["b"]["share"] for phase in plan["phases"]] == [0.5, 0.75]
     assert len(list(tmp_path.glob("cache/*/*.rows"))) == 3

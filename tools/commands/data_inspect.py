@@ -1,5 +1,6 @@
 """`longstride data inspect`: describes and checks shards."""
 
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import typer
@@ -42,7 +43,7 @@ def inspect(
     values = {"dtype": dtype, "eos_id": eos_id, "bos_id": bos_id, "boundaries": boundaries, "tokenizer": tokenizer}
     options = dict(map(_key_and_value, storage_option or ()))
     config = validate(SourceConfig, values | {"path": path, "storage_options": options}, "data inspect")
-    source = open_source(path, config, vocab_size)
+    source = open_source(PurePosixPath(path).name or path, config, vocab_size)
     check_tokenizers([source], vocab_size)
     if source.boundaries:
         check_boundaries(source)

@@ -67,9 +67,16 @@ def show(
 
 def _print_json(heading: dict[str, int], rows: Iterable[dict[str, Any]]) -> None:
     """Row by row: a whole batch as Python lists could take gigabytes."""
+    from pydantic_core import to_json
+
+    def encode(value: object) -> str:
+        """pydantic writes numbers four times as fast, but refuses a file name that is not UTF-8."""
+        return to_json(value).decode() if isinstance(value, list) else json.dumps(value)
+
     print(json.dumps(heading).removesuffix("}"), end=', "rows": [')
     for number, report in enumerate(rows):
-        print("," * bool(number) + json.dumps(report, separators=(",", ":")), end="")
+        fields = ", ".join(f'"{name}": {encode(value)}' for name, value in report.items())
+        print(f"{', ' if number else ''}{{{fields}}}", end="")
     print("]}")
 
 
