@@ -17,7 +17,7 @@ pytestmark = pytest.mark.chaos
 PLACES = {
     "kill": ["step", "save", "write"],
     "stop": ["step", "save"],
-    "hang": ["step", "read"],
+    "hang": ["step", "data"],
     "term": ["step", "save"],
     "kill_and_corrupt": ["step"],
     "wipe_cache": ["step"],

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from longstride.data.errors import Exit, FaultError
 from longstride.data.units import format_seconds
@@ -34,7 +33,7 @@ class Supervisor:
     def __init__(self, cluster: Cluster, config: Config, flags: Sequence[str] = (), rewind: int | None = None) -> None:
         self._cluster, self._config, self._flags, self._rewind = cluster, config, list(flags), rewind
         self._run_dir = Path(config.run.dir)
-        self._logs = make_logs(self._run_dir)
+        self._logs, self._events = make_logs(self._run_dir), Events(self._run_dir)
         self._roster, self._headway = Roster(cluster.hosts, cluster.spares), Headway()
         self._job = cluster.slurm_job or uuid.uuid4().hex[:12]
         self._ends_at = time.monotonic() + (config.run.time_limit or math.inf)
@@ -46,7 +45,7 @@ class Supervisor:
         with sole_supervisor(self._logs), self._catching_signals():
             self._number = last_attempt(self._logs)
             requeued = bool(self._cluster.slurm_job) and slurm.was_requeued()
-            self._record("launch", job=self._job, requeued=requeued, processes=self._cluster.processes)
+            self._events.write("launch", job=self._job, requeued=requeued, processes=self._cluster.processes)
             try:
                 code = self._keep_alive()
             except FaultError:
@@ -88,7 +87,7 @@ class Supervisor:
         self._headway = self._headway.after(_highest(pulse.resumed for pulse in attempt.pulses.values()), reached)
         if verdict.code == Exit.CRASH:
             facts = {"cause": verdict.cause, "error": verdict.error, "hosts": sorted(verdict.blamed), "step": reached}
-            self._record("attempt_failed", attempt=self._number, noticed=attempt.noticed, **facts)
+            self._events.write("attempt_failed", attempt=self._number, noticed=attempt.noticed, **facts)
         return verdict
 
     def _watch(self, attempt: Attempt) -> Verdict:
@@ -112,7 +111,7 @@ class Supervisor:
         if self._retire_failing_hosts():
             return
         if fruitless >= launch.max_failures:
-            self._record("gave_up", attempts=fruitless, cause=verdict.cause)
+            self._events.write("gave_up", attempts=fruitless, cause=verdict.cause)
             raise FaultError(
                 f"Gave up after {fruitless} attempts in a row with no progress (launch.max_failures). The last:\n"
                 f"{verdict.message}\nThe logs are in {attempt_folder(self._logs, self._number)}"
@@ -129,7 +128,7 @@ class Supervisor:
         for host, spare in zip(self._roster.failing(limit), self._roster.spares, strict=False):
             self._roster = self._roster.replacing(host)
             log.warning("Host %s keeps failing, so the spare %s takes its place.", host, spare)
-            self._record("host_replaced", host=host, spare=spare)
+            self._events.write("host_replaced", host=host, spare=spare)
         if failing := self._roster.failing(limit):
             self._drop_replicas(failing)
         return self._roster.hosts != before
@@ -144,7 +143,7 @@ class Supervisor:
         self._roster = self._roster.shrunk(plan.hosts, failing)
         self._config = with_overrides(self._config, [f"mesh.data={plan.replicas}"])
         log.warning("Host %s keeps failing and there is no spare, so mesh.data becomes %d.", names, plan.replicas)
-        self._record("replicas_dropped", hosts=failing, replicas=plan.replicas)
+        self._events.write("replicas_dropped", hosts=failing, replicas=plan.replicas)
 
     def _count_devices(self) -> int:
         mesh, processes = self._config.mesh, len(self._roster.hosts) * self._cluster.processes_per_host
@@ -163,12 +162,6 @@ class Supervisor:
 
     def _is_stopping(self) -> bool:
         return bool(self._signals) or time.monotonic() >= self._ends_at
-
-    def _record(self, event: str, **fields: Any) -> None:
-        try:
-            Events(self._run_dir).write(event, **fields)
-        except OSError as error:
-            log.warning("The event %s could not be recorded: %s", event, error)
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

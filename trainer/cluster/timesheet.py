@@ -6,7 +6,6 @@ hang is never booked, and counts as downtime.
 """
 
 import contextlib
-import logging
 import os
 import threading
 import time
@@ -15,8 +14,6 @@ from pathlib import Path
 
 from longstride.data.errors import InputError
 from longstride.trainer.events import Events, Record, decode_record, encode_record
-
-log = logging.getLogger(__name__)
 
 ACTIVITY_FILE = "activity.json"
 LEDGER_VERSION = 1
@@ -83,10 +80,7 @@ class Timesheet:
             return stretch
 
     def _record(self, stretch: Record) -> None:
-        try:
-            self._events.write("ledger", **stretch)
-        except OSError as error:
-            log.warning("The goodput ledger could not be written, so this time will count as downtime: %s", error)
+        self._events.write("ledger", **stretch)
 
     def _refresh(self) -> None:
         partial = self._path.with_name(f".{ACTIVITY_FILE}.partial")
