@@ -75,7 +75,7 @@ class Loop:
                 self._collect(leave=LAG)
                 if Request.SAVE in self._agreed or self._is_due(self._config.checkpoint.every):
                     self._save()
-                if self._evaluation_is_due() and not self._agreed & _ENDING:
+                if self._evaluation_is_due() and (self._at.step == self._last_step or not self._agreed & _ENDING):
                     self._evaluate()
             self._end()
         return self._agreed & _ENDING if self._at.step < self._last_step else Request(0)

@@ -19,6 +19,7 @@ from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER, read_lineage
 from longstride.trainer.course import Course
 from longstride.trainer.divergence import DivergedError, Health
 from longstride.trainer.drift import Change, differences
+from longstride.trainer.evaluation.stored_tokenizer import stored_record
 from longstride.trainer.events import Events
 from longstride.trainer.setting import Setting
 from longstride.trainer.state import TrainState, abstract_state, init_state
@@ -105,7 +106,10 @@ class Starter:
         if self._peers.is_leader:
             log.warning("%s", diverged)
         # A step's loss is computed with the weights of the step before, so that one is not trusted either.
-        steps = range(max(diverged.first - 1, 1))
+        # The step that this generation began from has been trusted before.
+        lineage = checkpointer.lineage
+        newest = max(diverged.first - 2, lineage.rewinds[-1].step if lineage.rewinds else 0)
+        steps = range(int(lineage.ever_sealed or checkpointer.newest is not None), newest + 1)
         try:
             return self._go_back(checkpointer, steps, DIVERGENCE, diverged.last + config.skip_more)
         except InputError as error:
@@ -173,6 +177,9 @@ class Starter:
         ):
             if self._peers.is_leader:
                 log.warning("The initial weights were trained with another model.%s", change)
+        known, used = stored_record(stored), self._setting.catalog.tokenizer
+        if self._peers.is_leader and known and used and not known.matches(used):
+            log.warning("The initial weights know the tokenizer %s, but the corpus is in %s.", known.name, used.name)
         self._say("The initial weights are from %s.", stored.location)
         return restore_tree(stored, wanted, self._peers, self._run_dir / CHECKPOINTS_FOLDER)["params"]
 

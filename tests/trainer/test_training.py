@@ -231,6 +231,12 @@ def test_a_divergence_is_undone_and_a_replay_agrees(train, run, control, at_step
     assert trajectory(run) == first
 
 
+def test_a_divergence_right_after_going_back_returns_to_the_same_step(train, run, at_step):
+    at_step(12, lambda state: (at_step(11, scaled(math.nan)), scaled(math.nan)(state))[1])
+    train("divergence={rewind: true, patience: 2}", "--stop-at", 18)
+    assert [(event["step"], event["skip"]) for event in events(run, "rewound")] == [(10, 3), (10, 2)]
+
+
 def test_a_divergence_before_any_checkpoint_starts_again_but_only_so_often(train, run, at_step):
     at_step(3, lambda state: (at_step(2, scaled(math.nan)), scaled(math.nan)(state))[1])
     assert "gone back 1 times" in train("divergence={rewind: true, patience: 2, max_rewinds: 1}", code=1).err

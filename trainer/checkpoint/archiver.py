@@ -36,7 +36,7 @@ class Archiver:
         self._thread = ThreadPoolExecutor(1, "checkpoint-archive")
         self._working: Future[None] | None = None
         self._failures, self._last_error = 0, ""
-        self._lost: StoredStep | None = None
+        self._last_copied: StoredStep | None = None
         self._give_up_at = math.inf
         self._hurry = threading.Event()
         self._cancelled = False
@@ -61,7 +61,7 @@ class Archiver:
             self._working.result()
 
         def judge() -> None:
-            if last is not None and (last in self._waiting or last == self._lost):
+            if last is not None and last != self._last_copied:
                 raise FaultError(
                     f"Step {last.step} is safe in the run folder, but has not reached the archive "
                     f"{self._archive.root}: {self._last_error}\nThe same command finishes the copy."
@@ -89,7 +89,9 @@ class Archiver:
 
     def _next(self) -> dict[str, Any] | None:
         assert self._keeper is not None
-        self._waiting[:] = [s for s in self._waiting if self._keeper.lineage.holds(s.generation, s.step)]
+        # Other threads only append to the queue, so taking from its front needs no lock.
+        while self._waiting and not self._keeper.lineage.holds(self._waiting[0].generation, self._waiting[0].step):
+            self._waiting.pop(0)
         if not self._waiting:
             with contextlib.suppress(Exception):  # It is tried again, and reported, before the next copy.
                 self._keeper.record_in_archive()
@@ -110,10 +112,10 @@ class Archiver:
         self._keeper.record_in_archive()
         target = self._archive.folder_for(stored)
         if target.has(SEAL_FILE):
-            try:
-                return read_step(target).step == stored.step
-            except DamageError:
-                self._archive.set_aside(target)
+            with contextlib.suppress(DamageError):
+                if (there := read_step(target).seal) and stored.seal and there.files_hash == stored.seal.files_hash:
+                    return True
+            self._archive.set_aside(target)  # It is damaged, or was trained again while the archive was away.
         return False
 
     def _succeeded(self, stored: StoredStep, seconds: float | None) -> None:
@@ -123,7 +125,7 @@ class Archiver:
         if seconds is not None:
             self._events.write("archived", step=stored.step, seconds=seconds)
             log.info("Step %d is archived and checked (%s).", stored.step, format_seconds(seconds))
-        self._waiting.pop(0)
+        self._last_copied = self._waiting.pop(0)
         try:
             self._keeper.prune_archive()
         except Exception as error:
@@ -136,7 +138,7 @@ class Archiver:
         self._events.write("archive_failed", step=stored.step, cause=self._last_error)
         if isinstance(error, DamageError):
             log.error("Step %d cannot be archived, as it is damaged: %s", stored.step, error)
-            self._lost = self._waiting.pop(0)
+            self._waiting.pop(0)
         else:
             log.warning("Step %d could not be archived, and will be tried again: %s", stored.step, self._last_error)
             self._failures += 1

@@ -101,12 +101,11 @@ class Checkpointer:
         search = Search(self._store, self._keeper, self._peers, self._events, target, accept)
         restored = search.newest(steps, self._config.archive.options)
         if restored is None and (0 not in steps or search.damaged or self.lineage.parent):
-            raise InputError(
-                f"There is no good checkpoint {'of' if len(steps) == 1 else 'at or before'} step {steps[-1]} to go "
-                f"back to. See: longstride checkpoint list {self._store.run}"
-            )
+            which = f"of step {steps.start}" if len(steps) == 1 else f"from before step {steps.stop}"
+            listing = f"longstride checkpoint list {self._store.run}"
+            raise InputError(f"There is no good checkpoint {which} to go back to. See: {listing}")
         step = restored.step if restored else 0
-        rewind = Rewind(step, reason, max(skip_to - step, 0))
+        rewind = Rewind(step, reason, self.lineage.data_between(step, skip_to) if skip_to else 0)
         self._peers.from_leader("start a generation", lambda: self._leader().go_back(rewind))
         self.lineage = self._agreed_lineage()
         self._events.write("rewound", step=step, generation=self.lineage.generation, reason=reason, skip=rewind.skip)
@@ -208,9 +207,11 @@ class Checkpointer:
         self.newest, self.failure, self._position = stored, None, position
         if for_archive:
             self._archived_at = time.time()
+        if self._keeper is not None:
+            self._keeper.may_prune = prune
         if self._archiver is not None:
             self._archiver.add(*[stored] * for_archive)
-        if prune and self._keeper is not None:
+        if self._keeper is not None:
             self._prune()
 
     def _note_sealed(self, save: Save, stored: StoredStep) -> None:

@@ -36,13 +36,17 @@ _PROCESS_PREFIX = "ocdbt.process_"
 T = TypeVar("T")
 
 
-def checksum_share(stored: StoredStep, peers: Peers) -> FileTable:
-    """Read this process's files from storage, past the page cache: those that it wrote, and the leader the rest."""
-    root = stored.folder.path
+def checksum_share(stored: StoredStep, peers: Peers, *, written_here: bool) -> FileTable:
+    """Read this process's files from storage, past the page cache: those that it wrote, and the leader the rest.
+
+    The files of a step that another job wrote are divided by the rank that wrote them.
+    """
+    root, store = stored.folder.path, stored.folder / ARRAYS_FOLDER
     names = [MANIFEST_FILE, *map(item_file, stored.item_hashes)] if peers.is_leader else []
-    for entry in sorted((root / ARRAYS_FOLDER).iterdir()):
-        writer = int(entry.name.removeprefix(_PROCESS_PREFIX)) if entry.name.startswith(_PROCESS_PREFIX) else 0
+    for name in [f"{_PROCESS_PREFIX}{peers.rank}"] if written_here and not peers.is_leader else store.names():
+        writer = int(name.removeprefix(_PROCESS_PREFIX)) if name.startswith(_PROCESS_PREFIX) else 0
         if writer % peers.size == peers.rank:
+            entry = store.path / name
             names += [path.relative_to(root).as_posix() for path in (entry, *entry.rglob("*")) if path.is_file()]
     return dict(zip(names, _each(lambda name: _measure(stored.folder, name), names), strict=True))
 
@@ -57,14 +61,15 @@ def seal(stored: StoredStep, shares: Iterable[FileTable]) -> StoredStep:
     return sealed
 
 
-def find_damage(stored: StoredStep, peers: Peers) -> list[str]:
-    """Check this process's part of a sealed step's files against their checksums, and describe each that differs."""
+def find_damage(stored: StoredStep, peers: Peers, only: str | None = None) -> dict[str, str]:
+    """Check this process's part of a sealed step's files, or `only` one, and describe each that differs."""
     try:
         table = retrying(f"Reading {stored.folder / FILES_FILE}", stored.files, patience=READ_PATIENCE)
     except DamageError as error:
-        return [str(error)]
-    found = _each(lambda name: _difference(stored.folder, name, table[name]), _divide(table, peers))
-    return [difference for difference in found if difference]
+        return {FILES_FILE: str(error)}
+    names = _divide(table, peers) if only is None else [name for name in table if name == only]
+    found = _each(lambda name: _difference(stored.folder, name, table[name]), names)
+    return {name: difference for name, difference in zip(names, found, strict=True) if difference}
 
 
 def copy_step(source: StoredStep, target: Folder, peers: Peers) -> StoredStep:
@@ -76,8 +81,10 @@ def copy_step(source: StoredStep, target: Folder, peers: Peers) -> StoredStep:
         _each(lambda name: _copy_file(source.folder, target, name, table[name]), _divide(table, peers))
 
     def finish() -> None:
-        for name in (FILES_FILE, SEAL_FILE):
-            content = records.read_file(source.folder, name)
+        table = source.files()
+        if target.is_local and (unseen := [name for name, (size, _) in table.items() if target.size(name) != size]):
+            raise OSError(f"Rank 0 does not see {target / unseen[0]}. Do all hosts share that folder?")
+        for name, content in ((FILES_FILE, json_bytes(table)), (SEAL_FILE, records.encode(source.to_json()))):
             target.write(name, content)
             if target.read(name) != content:
                 target.remove(name)

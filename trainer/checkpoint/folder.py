@@ -115,7 +115,7 @@ class Folder:
 
     def remove_all(self) -> None:
         if self.is_local:
-            shutil.rmtree(self.location)
+            (os.unlink if self.path.is_symlink() or self.path.is_file() else shutil.rmtree)(self.location)
             return
         filesystem, path = self._remote("")
         for file in filesystem.find(path):

@@ -29,7 +29,9 @@ class Keeper:
     def __init__(self, run_dir: Path, config: CheckpointConfig, parent: dict[str, Any] | None) -> None:
         self._config, self._recording = config, threading.Lock()
         self.store, self.archive = WorkingStore(run_dir), archive_of(config)
-        self._archive_answered = False
+        self.may_prune = False
+        """As the last save said."""
+        self._archive_answered = self._archive_has_served = False
         self._recorded_in_archive: Lineage | None = None
         try:
             make_folder(self.store.checkpoints.path)
@@ -81,13 +83,15 @@ class Keeper:
         return "Its seal was withdrawn."
 
     def prune(self, held: Collection[int]) -> None:
+        if not self.may_prune:
+            return
         steps = {listed.step: listed for listed in self.working_steps() if listed.verified}
         held = {*held, *(step for step, listed in steps.items() if listed.pinned)}
         for step in steps_to_prune(steps, keep=self._config.keep, keep_every=self._config.keep_every, held=held):
             self.store.retire(steps[step].folder)
 
     def prune_archive(self) -> None:
-        if self.archive is not None and (keep := self._config.archive.keep) is not None:
+        if self.may_prune and self.archive is not None and (keep := self._config.archive.keep) is not None:
             steps = {listed.step: listed for listed in self.archive.steps(self.lineage) if listed.verified}
             for step in steps_to_prune(steps, keep=keep, held=[step for step in steps if steps[step].pinned]):
                 self.archive.retire(steps[step].folder)
@@ -97,7 +101,12 @@ class Keeper:
         lineage = retrying(f"Reading {run / LINEAGE_FILE}", lambda: read_lineage(run), patience=READ_PATIENCE)
         if lineage is not None:
             run_id = lineage.run_id
+            self._archive_has_served = lineage.archive is not None and lineage.archive["path"] == settings.path
+            if self._archive_has_served:
+                _refuse_a_copy(run, lineage)
             copy = self._ask_archive(lambda archive: read_lineage(archive.root / run_id), needed=False)
+            if copy is None and self._archive_has_served and self._archive_answered:
+                log.warning("The archive %s no longer knows this run. Is a mount missing?", settings.path)
             lineage = most_advanced(filter(None, [lineage, copy]))
         else:
             # Only the archive can tell a new run from one whose folder was lost.
@@ -147,7 +156,8 @@ class Keeper:
             try:
                 return action(archive)
             except Exception as error:
-                if _is_refusal(error) and (first_write or not self._archive_answered):
+                is_new = not self._archive_has_served and (first_write or not self._archive_answered)
+                if is_new and _is_refusal(error):
                     message = f"checkpoint.archive.path: {archive.root} cannot be used: {_describe(error)}"
                     raise InputError(message) from error
                 raise
@@ -176,6 +186,17 @@ def archive_of(config: CheckpointConfig) -> Archive | None:
     if path.startswith(_NOT_FOR_ARCHIVES):
         raise InputError(f"checkpoint.archive.path: {path} cannot keep files. Use a folder, or a URL such as s3://.")
     return Archive(Folder(path, config.archive.options))
+
+
+def _refuse_a_copy(run: Folder, lineage: Lineage) -> None:
+    """A folder and its copy would write to one place in the archive, and resume from each other's steps."""
+    original = Folder(lineage.run_dir)
+    theirs = None if original == run else read_lineage(original)
+    if theirs and theirs.run_id == lineage.run_id and not original.path.samefile(run.path):
+        raise InputError(
+            f"{run} is a copy of {original}, and the two cannot share an archive. Give it another "
+            "checkpoint.archive.path, remove the original, or branch with --from."
+        )
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -47,6 +47,10 @@ class Lineage:
         later = list(enumerate(self.rewinds))[generation:]
         return [rewind for before, rewind in later if rewind.skip and self.holds(before, rewind.step)]
 
+    def data_between(self, step: int, later: int) -> int:
+        """How many steps' data lies between two steps, counting what was jumped over on the way."""
+        return later - step + sum(rewind.skip for rewind in self.skips_since(0) if step < rewind.step < later)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -1,7 +1,7 @@
 """Finds the newest step that verifies on every process, in either tier, and sets damaged ones aside."""
 
-import errno
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Accept = Callable[[StoredStep, dict[str, Any]], object]
 _PAUSES = (0.2, 1.0, 4.0)
+_NOT_THE_STEPS_FAULT = re.compile(r"RESOURCE_EXHAUSTED|MemoryError|Input/output error|Stale file|Permission denied")
+_IF_IT_LASTS = "The step is kept. If this lasts, go back to an earlier one with --rewind."
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,16 @@ class Search(Generic[T]):
     def newest(self, steps: range, archive_options: dict[str, str | bool]) -> Restored[T] | None:
         while choice := self._peers.from_leader("choose a step to restore", lambda: self._choose(steps)):
             folder, tier, started = Folder(choice["location"], archive_options), choice["tier"], time.monotonic()
+            blamed = folder, tier
             try:
                 if choice["problem"]:
                     raise DamageError(choice["problem"])
                 stored = StoredStep.from_json(folder, choice["stored"])
-                restored = self._restore(stored if tier == "working" else self._fetch(stored))
+                stored = stored if tier == "working" else self._fetch(stored)
+                blamed = stored.folder, "working"
+                restored = self._restore(stored)
             except DamageError as error:
-                self._set_aside(choice["step"], folder, tier, str(error))
+                self._set_aside(choice["step"], *blamed, str(error))
                 continue
             self._events.write("restored", step=restored.step, tier=tier, seconds=time.monotonic() - started)
             return replace(restored, tier=tier)
@@ -95,19 +100,17 @@ class Search(Generic[T]):
 
     def _restore(self, stored: StoredStep) -> Restored[T]:
         """A failed restore is taken for damage only on evidence: a file that differs from its checksum in the seal.
-        A step with no seal has no such checksums, and is given up after several tries."""
+        A step with no seal has no checksums: it is given up after several tries, unless the error is the host's."""
         for pause in (*_PAUSES, None):
             try:
                 return self._try(stored)
             except DamageError as error:
                 if evidence := self._examine(stored):
                     raise DamageError(str(error) if str(error) == evidence else f"{error} {evidence}") from error
-                if pause is None and stored.seal is None:
+                if pause is None and stored.seal is None and not _NOT_THE_STEPS_FAULT.search(str(error)):
                     raise
                 if pause is None:
-                    raise FaultError(
-                        f"{error}\nIts files match their checksums, so it is kept: a host or the store is at fault."
-                    ) from error
+                    raise FaultError(f"{error}\nNo file is found to be damaged. {_IF_IT_LASTS}") from error
                 if self._peers.is_leader:
                     log.warning("Restoring step %d failed; trying again: %s", stored.step, error)
                 time.sleep(pause)
@@ -142,15 +145,25 @@ class Search(Generic[T]):
         return sealed.to_json()
 
     def _examine(self, stored: StoredStep) -> str | None:
-        def look() -> list[str]:
-            try:
-                return files.find_damage(stored, self._peers) if stored.seal else []
-            except OSError as error:
-                if error.errno != errno.EIO:
-                    raise FaultError(f"{stored.location} cannot be read: {error}") from error
-                return [f"The store keeps failing to read it: {error}"]
+        """What is wrong with a sealed step's files. A second process must agree, as one host's view may be at fault."""
+        peers = self._peers
 
-        return self._peers.decide("look for damage", look, lambda ranks: next((r[0] for r in ranks if r), None))
+        def look(only: str | None = None) -> dict[str, str]:
+            try:
+                return files.find_damage(stored, peers, only)
+            except OSError as error:
+                raise FaultError(f"{stored.location} cannot be read: {error}\n{_IF_IT_LASTS}") from error
+
+        def first(ranks: list[dict[str, str]]) -> tuple[int, str] | None:
+            return next(((rank, min(found)) for rank, found in enumerate(ranks) if found), None)
+
+        if stored.seal is None or (suspicion := peers.decide("look for damage", look, first)) is None:
+            return None
+        rank, name = suspicion
+        witness = (rank + peers.size // 2) % peers.size
+        return peers.decide(
+            "confirm the damage", lambda: look(name) if peers.rank == witness else {}, lambda r: r[witness].get(name)
+        )
 
     def _set_aside(self, step: int, folder: Folder, tier: Tier, cause: str) -> None:
         def act() -> None:
@@ -168,6 +181,6 @@ _NAMES = {"working": "run folder", "archive": "archive"}
 
 def _checksums(stored: StoredStep, peers: Peers) -> FileTable:
     try:
-        return files.checksum_share(stored, peers)
+        return files.checksum_share(stored, peers, written_here=False)
     except FileNotFoundError as error:
         raise DamageError(f"{error.filename} is missing.") from error

@@ -14,6 +14,9 @@ SEAL_FILE = "seal.json"
 FILES_FILE = "files.json"
 PIN_FILE = "pinned"
 ARRAYS_FOLDER = "arrays"
+ITEMS_FOLDER = "items"
+DAMAGED_SEAL_FILE = "damaged-seal.json"
+OUR_ENTRIES = (SEAL_FILE, DAMAGED_SEAL_FILE, ARRAYS_FOLDER, ITEMS_FOLDER, FILES_FILE, PIN_FILE, MANIFEST_FILE)
 
 FileTable = dict[str, tuple[int, str]]
 """The size and checksum of each file, by its path within the step's folder."""
@@ -89,7 +92,7 @@ class StoredStep:
 
 
 def item_file(name: str) -> str:
-    return f"items/{name}.json"
+    return f"{ITEMS_FOLDER}/{name}.json"
 
 
 def read_step(folder: Folder) -> StoredStep:

@@ -6,6 +6,7 @@ RUN/set-aside/<why>-<step>-<id>/
 """
 
 import contextlib
+import logging
 import re
 import uuid
 from dataclasses import dataclass
@@ -18,8 +19,17 @@ from longstride.trainer.checkpoint import records
 from longstride.trainer.checkpoint.folder import READ_PATIENCE, Folder, make_folder
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE, Lineage, most_advanced
 from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import PIN_FILE, SEAL_FILE, StoredStep, is_step, read_step
+from longstride.trainer.checkpoint.stored import (
+    DAMAGED_SEAL_FILE,
+    OUR_ENTRIES,
+    PIN_FILE,
+    SEAL_FILE,
+    StoredStep,
+    is_step,
+    read_step,
+)
 
+log = logging.getLogger(__name__)
 Tier = Literal["working", "archive"]
 CHECKPOINTS_FOLDER = "checkpoints"
 SET_ASIDE_FOLDER = "set-aside"
@@ -79,12 +89,17 @@ class WorkingStore:
 
     def retire(self, folder: Folder) -> None:
         """The step disappears in one rename, so that a crash cannot leave half of it under its own name."""
+        for name in [] if folder.path.is_symlink() else _added_by_others(folder):
+            kept = self.set_aside(folder / name, f"from-{folder.path.name}")
+            log.warning("%s was not written by Longstride, so it is kept, as %s.", folder / name, kept)
         retired = self.scratch("retired", uuid.uuid4().hex[:8])
         durable.rename(folder.path, retired.path)
         retired.remove_all()
 
     def set_aside(self, folder: Folder, why: str) -> Path:
-        target = self.run.path / SET_ASIDE_FOLDER / f"{why}-{folder.path.name}-{uuid.uuid4().hex[:8]}"
+        same_disk = self.run.path.stat().st_dev == self.checkpoints.path.stat().st_dev
+        home = self.run if same_disk else self.checkpoints
+        target = home.path / SET_ASIDE_FOLDER / f"{why}-{folder.path.name}-{uuid.uuid4().hex[:8]}"
         make_folder(target.parent)
         durable.rename(folder.path, target)
         durable.sync(folder.path.parent)
@@ -118,10 +133,14 @@ class Archive:
     def retire(self, folder: Folder) -> None:
         """Object stores cannot rename, so the seal goes first."""
         folder.remove(SEAL_FILE)
-        folder.remove_all()
+        ours = (
+            [folder / name for name in OUR_ENTRIES if name in folder.names()] if _added_by_others(folder) else [folder]
+        )
+        for entry in ours:
+            entry.remove_all()
 
     def set_aside(self, folder: Folder) -> None:
-        folder.write(f"damaged-{SEAL_FILE}", folder.read(SEAL_FILE))
+        folder.write(DAMAGED_SEAL_FILE, folder.read(SEAL_FILE))
         folder.remove(SEAL_FILE)
 
 
@@ -145,6 +164,10 @@ def set_pinned(step: Folder, pinned: bool) -> None:
         durable.write_bytes(step.path / PIN_FILE, b"")  # Fails, and makes no folder, if the step has just been pruned.
     else:
         step.write(PIN_FILE, b"")
+
+
+def _added_by_others(step: Folder) -> list[str]:
+    return [name for name in step.names() if name not in OUR_ENTRIES and not name.endswith(durable.PARTIAL_SUFFIX)]
 
 
 def _step_numbers(parent: Folder) -> list[int]:

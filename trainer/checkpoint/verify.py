@@ -15,7 +15,7 @@ def verify(stored: StoredStep) -> list[str]:
 
     Behind a URL the checksums are enough: they were taken from the very bytes whose fingerprints matched at the save.
     """
-    problems = find_damage(stored, Peers())
+    problems = list(find_damage(stored, Peers()).values())
     checks: list[Callable[[], object]] = [partial(stored.item, name) for name in stored.item_hashes]
     if stored.folder.is_local:
         reader = PieceReader(stored)

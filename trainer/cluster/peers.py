@@ -1,5 +1,5 @@
 """Agreement among a job's processes through JAX's coordination service. No collective is launched, so any thread may
-use it. Each exchange costs one message to the leader and one back, whatever the number of processes."""
+use it. In an exchange each process sends one message to the leader and gets one back."""
 
 import json
 import time
@@ -10,7 +10,7 @@ from longstride.data.errors import FaultError, LongstrideError
 
 T = TypeVar("T")
 R = TypeVar("R")
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 5.0
 
 
 class Peers:
@@ -90,14 +90,19 @@ class Peers:
             return {"error": f"Rank {self.rank}: {message}" if quote else message, "kind": _kind_of(error)}, error
 
     def _collect(self, what: str) -> list[Any]:
-        deadline = time.monotonic() + self.timeout
-        messages = [self._wait_for(self._key(self._round, rank), deadline) for rank in range(self.size)]
-        if missing := [rank for rank, message in enumerate(messages) if message is None]:
-            listed = ", ".join(map(str, missing[:20])) + (" and more" if len(missing) > 20 else "")
-            raise FaultError(f"No word from rank {listed} within {self.timeout:.0f} s, at: {what}.")
+        deadline, prefix = time.monotonic() + self.timeout, self._key(self._round, "")
+        while True:
+            arrived = {int(key.rpartition("/")[2]): text for key, text in self._client.key_value_dir_get(prefix)}
+            if not (missing := [rank for rank in range(self.size) if rank not in arrived]):
+                break
+            if time.monotonic() >= deadline:
+                listed = ", ".join(map(str, missing[:20])) + (" and more" if len(missing) > 20 else "")
+                raise FaultError(f"No word from rank {listed} within {self.timeout:.0f} s, at: {what}.")
+            # By the time that any one of them has come, so have half of the others, on average.
+            self._wait_for(self._key(self._round, missing[len(missing) // 2]), deadline)
         # Everyone has arrived here, so everyone has read the last round.
         self._client.key_value_delete(self._key(self._round - 1, ""))
-        return [_unpack(message) for message in messages if message is not None]
+        return [_unpack(json.loads(arrived[rank])) for rank in range(self.size)]
 
     def _wait_for(self, key: str, deadline: float) -> dict[str, Any] | None:
         """Waits in short calls, since Python runs signal handlers only between them."""

@@ -195,3 +195,37 @@ def test_a_destination_that_cannot_work_fails_at_the_start(run, tmp_path, reques
     with pytest.raises(InputError):
         opened(run, archive=archive)
     assert not (run / "lineage.json").exists()
+
+
+def test_a_copy_of_a_run_cannot_share_its_archive(run, local, tmp_path):
+    save_steps(run, [1], archive=local)
+    copy = shutil.copytree(run, tmp_path / "copy")
+    with pytest.raises(InputError, match="is a copy of"):
+        resume(copy, archive=local)
+    shutil.rmtree(run)
+    assert resume(copy, archive=local) == 1
+
+
+def test_a_step_that_was_trained_again_replaces_its_archived_copy(run, local, outage):
+    save_steps(run, [1, 2], archive=local)
+    flip_array_data(run / "checkpoints/2")
+    outage.set()
+    with opened(run, archive=local) as checkpointer:
+        assert checkpointer.restore_latest(state_at(0)).step == 1
+        checkpointer.save(2, state_at(99))
+        outage.clear()
+    call("compare", run, archived(local, 2)).expect(0)
+
+
+def test_a_save_that_may_not_prune_protects_both_tiers_to_the_end(run, local):
+    with opened(run, keep=1, archive=local | {"keep": 1}) as checkpointer:
+        for step in (1, 2, 3):
+            checkpointer.save(step, state_at(step), prune=step == 1)
+    assert steps(run) == steps(run, "archive") == [1, 2, 3]
+
+
+def test_an_archive_that_has_served_and_now_refuses_does_not_stop_training(run, local, tmp_path):
+    save_steps(run, [1], archive=local)
+    shutil.rmtree(local["path"])
+    (tmp_path / "archive").touch()
+    assert resume(run, archive=local) == 1

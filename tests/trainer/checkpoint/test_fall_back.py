@@ -89,7 +89,7 @@ def test_a_passing_read_error_is_not_damage(run, monkeypatch, owner, name, times
 
 def test_intact_files_are_kept_however_often_the_restore_fails(run, monkeypatch):
     failing(monkeypatch, arrays, "read", 1000)
-    with pytest.raises(FaultError, match="files match their checksums"):
+    with pytest.raises(FaultError, match="No file is found to be damaged"):
         resume(run)
     assert steps(run) == [1, 2]
 
@@ -138,3 +138,16 @@ def test_going_back_to_a_step_that_is_not_there_changes_nothing(run):
     with opened(run) as checkpointer, pytest.raises(InputError, match="no good checkpoint of step 7"):
         checkpointer.go_back(range(7, 8), state_at(0), lambda *_: None, "test")
     assert steps(run) == [1, 2] and locate(run).generation == 0
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_a_store_that_keeps_failing_costs_no_step(run, monkeypatch, sealed):
+    monkeypatch.setattr("longstride.trainer.checkpoint.files.READ_PATIENCE", 0)
+    failing(monkeypatch, arrays, "read", 1000)
+    if sealed:
+        failing(monkeypatch, Folder, "read_blocks", 1000)
+    else:
+        (run / "checkpoints/2/seal.json").unlink()
+    with pytest.raises(FaultError, match="The step is kept"):
+        resume(run)
+    assert not (run / "set-aside").exists()

@@ -63,3 +63,4 @@ def test_going_back_abandons_later_steps_of_all_earlier_generations():
     assert held == [(0, 10), (1, 10), (2, 10), (2, 15), (3, 10), (3, 15), (3, 20)]
     assert [rewind.skip for rewind in lineage.skips_since(0)] == [7]
     assert lineage.skips_since(2) == []
+    assert (lineage.data_between(5, 12), lineage.data_between(10, 12)) == (7 + 7, 2)

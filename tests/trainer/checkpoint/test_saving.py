@@ -223,3 +223,13 @@ def test_saving_over_a_run_without_restoring_it_is_refused(run):
 def test_odd_names_and_small_types_survive(run):
     tree = {"a.b": [jnp.array([True, False]), jnp.arange(3, dtype=jnp.int8)], "a": {"b": -jnp.zeros(2, jnp.float16)}}
     assert bits(restore_tree(write.write_checkpoint(run, tree, {}), tree)) == bits(tree)
+
+
+def test_pruning_spares_what_others_put_into_a_step_and_what_a_link_points_to(run, tmp_path):
+    save_steps(run, [1, 2])
+    (run / "checkpoints/1/notes.txt").write_text("mine")
+    shutil.move(run / "checkpoints/2", tmp_path / "elsewhere")
+    (run / "checkpoints/2").symlink_to(tmp_path / "elsewhere")
+    save_steps(run, [3], keep=1)
+    assert os.listdir(run / "checkpoints") == ["3"] and list(snapshot(run / "set-aside").values()) == [b"mine"]
+    call("checkpoint", "verify", tmp_path / "elsewhere").expect(0)
