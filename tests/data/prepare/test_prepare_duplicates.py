@@ -13,7 +13,7 @@ from longstride.data.prepare.parts import cut
 from support.texts import chinese, edited, prepare, prepare_records, prose, rows_of, write_jsonl
 
 FAMILIES = 60
-IN_PARTS = "shards.size=40 kB"
+IN_PARTS = "shards.size=80 kB"
 
 
 def planted():
