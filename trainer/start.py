@@ -26,7 +26,6 @@ from longstride.trainer.state import TrainState, abstract_state, init_state
 
 log = logging.getLogger(__name__)
 DIVERGENCE = "divergence"
-# These decide what the same weights compute, so weights taken from elsewhere need them to match.
 _MEANING_OF_WEIGHTS = ("heads", "kv_heads", "head_dim", "rope_theta", "rope_scaling", "norm_eps", "qk_norm")
 
 
@@ -106,7 +105,8 @@ class Starter:
         if self._peers.is_leader:
             log.warning("%s", diverged)
         # A step's loss is computed with the weights of the step before, so that one is not trusted either.
-        # The step that this generation began from has been trusted before.
+        # The step that this generation began from has been. Step 0 is a choice only while nothing has been saved.
+        checkpointer.join()
         lineage = checkpointer.lineage
         newest = max(diverged.first - 2, lineage.rewinds[-1].step if lineage.rewinds else 0)
         steps = range(int(lineage.ever_sealed or checkpointer.newest is not None), newest + 1)
@@ -171,15 +171,8 @@ class Starter:
     def _initial_weights(self, checkpoint: str) -> Any:
         stored, wanted = self._locate(checkpoint, {}), {"params": self._target.params}
         check_layout(stored, named_arrays(wanted), complete="params/")
-        theirs, ours = stored.item("config")["model"], self._setting.config.model.model_dump(mode="json")
-        for change in differences(
-            *({key: m[key] for key in _MEANING_OF_WEIGHTS if key in theirs} for m in (theirs, ours))
-        ):
-            if self._peers.is_leader:
-                log.warning("The initial weights were trained with another model.%s", change)
-        known, used = stored_record(stored), self._setting.catalog.tokenizer
-        if self._peers.is_leader and known and used and not known.matches(used):
-            log.warning("The initial weights know the tokenizer %s, but the corpus is in %s.", known.name, used.name)
+        if self._peers.is_leader:
+            _warn_of_other_meaning(stored, self._setting)
         self._say("The initial weights are from %s.", stored.location)
         return restore_tree(stored, wanted, self._peers, self._run_dir / CHECKPOINTS_FOLDER)["params"]
 
@@ -194,6 +187,17 @@ class Starter:
     def _say(self, message: str, *arguments: object) -> None:
         if self._peers.is_leader:
             log.info(message, *arguments)
+
+
+def _warn_of_other_meaning(weights: StoredStep, setting: Setting) -> None:
+    """Weights of the right shapes may still have been trained to mean something else."""
+    theirs, ours = weights.item("config")["model"], setting.config.model.model_dump(mode="json")
+    for change in differences(theirs, {key: ours.get(key) for key in theirs}):
+        if change.key.partition(".")[0] in _MEANING_OF_WEIGHTS:
+            log.warning("The initial weights were trained with another model.%s", change)
+    known, used = stored_record(weights), setting.catalog.tokenizer
+    if known and used and not known.matches(used):
+        log.warning("The initial weights know the tokenizer %s, but the corpus is in %s.", known.name, used.name)
 
 
 def _with_skips(position: Position, checkpointer: Checkpointer, generation: int) -> Position:
