@@ -15,7 +15,7 @@ from longstride.trainer.fingerprint import fingerprint
 from longstride.trainer.loss import loss_and_gradients
 from longstride.trainer.model.attention import crowded_rows
 from longstride.trainer.model.noise import Key
-from longstride.trainer.model.plan import training_plan
+from longstride.trainer.model.plan import compiler_options, training_plan
 from longstride.trainer.optimizer.update import adjust_loss_scale, apply_gradients
 from longstride.trainer.state import TrainState, state_shardings
 
@@ -62,7 +62,8 @@ def make_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
 
     states, everywhere = state_shardings(config, mesh), NamedSharding(mesh, PartitionSpec())
     inputs = (states, batch_sharding(mesh), everywhere, NamedSharding(mesh, PartitionSpec(AXES)))
-    return jax.jit(step, in_shardings=inputs, out_shardings=(states, everywhere), donate_argnums=0)
+    outputs, options = (states, everywhere), compiler_options(mesh)
+    return jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0, compiler_options=options)
 
 
 def _bitwise_or(requests: Array) -> Array:

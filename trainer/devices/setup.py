@@ -1,10 +1,8 @@
 """What a command tells the allocator and XLA before JAX starts. Importing this changes nothing."""
 
-import ctypes
 import functools
 import logging
 import os
-import platform
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from pathlib import Path
 
 from longstride.data.errors import InputError
 from longstride.trainer.config import Config
+from longstride.trainer.devices.allocator import keep_freed_memory
 from longstride.trainer.devices.config import XlaConfig
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,6 @@ OVERLAP_FLAGS = (
     "--xla_disable_hlo_passes=rematerialization",
 )
 DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _PROBE_SECONDS = 120
 
 
@@ -76,13 +74,6 @@ def expects_gpu() -> bool:
         return platforms.split(",")[0] in ("cuda", "gpu")
     has_plugin = any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
     return has_plugin and os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-
-
-def keep_freed_memory() -> None:
-    """glibc unmaps XLA's large buffers after each step, and the next one pays a page fault for every page of them."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def gpu_flags(config: XlaConfig) -> tuple[str, ...]:

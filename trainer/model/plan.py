@@ -1,5 +1,6 @@
 """How a model is computed on a mesh. Everything that depends on the kind of device is chosen here."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +47,14 @@ def make_plan(model: ModelConfig, mesh: Mesh, documents: bool = True) -> Plan:
         documents=documents,
         cudnn_obstacle=obstacle,
     )
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """On a CPU, LLVM's first level compiles a third faster than its default, and its kernels are no slower."""
+    if mesh.devices.flat[0].platform != "cpu":
+        return {}
+    ours = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+    return {name: value for name, value in ours.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def training_plan(config: Config, mesh: Mesh) -> Plan:

@@ -1,0 +1,64 @@
+import functools
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from longstride.trainer import loss
+from longstride.trainer.model import attention, blockwise
+from longstride.trainer.model.plan import training_plan
+from longstride.trainer.model.precision import Precision
+from support.models import assert_close, packed_batch, random_params, tiny
+
+
+def with_gradients(kernel, segment_ids, q, k, v):
+    out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segment_ids), q, k, v)
+    return out, backward(q[::-1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "seq", "heads", "kv_heads"),
+    [
+        ("float32", 2, 1, 2, 2),
+        ("float32", 2, 301, 6, 2),
+        ("float32", 1, 1101, 2, 1),
+        ("bfloat16", 1, 130, 1, 1),  # XLA treats products with no batch axis left differently.
+    ],
+)
+def test_blockwise_matches_the_reference(dtype, rows, seq, heads, kv_heads):
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((rows, seq, n, 8), np.float32) for n in (heads, kv_heads, kv_heads))
+    segment_ids = 1 + np.cumsum(random.random((rows, seq)) < 3 / seq, axis=1)
+    segment_ids[0, seq - seq // 10 :] = 0
+    kernels = (functools.partial(blockwise.attend, Precision(dtype, on_cpu=True)), attention.reference)
+    found, wanted = (jax.jit(functools.partial(with_gradients, f))(segment_ids, q, k, v) for f in kernels)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-5 if dtype == "float32" else 0.06)
+
+
+def test_memory_is_linear_in_the_length():
+    plan = training_plan(*tiny())
+
+    def memory(seq, kernel):
+        q, ids = jax.ShapeDtypeStruct((1, seq, 4, 32), "float32"), jax.ShapeDtypeStruct((1, seq), "int32")
+        run = functools.partial(with_gradients, functools.partial(attention.attend, replace(plan, attention=kernel)))
+        return jax.jit(run).lower(ids, q, q, q).compile().memory_analysis().temp_size_in_bytes
+
+    at_8192 = memory(8192, plan.attention)
+    assert at_8192 < 2.2 * memory(4096, plan.attention)
+    assert at_8192 < memory(8192, "reference") / 10
+
+
+@pytest.mark.parametrize("kernel", ["blockwise", "reference"])
+def test_changing_one_document_does_not_move_the_next_ones_logits(kernel):
+    config, mesh = tiny(f"model.attention={kernel}", "model.layers=1")
+    logits = jax.jit(functools.partial(loss.logits, config.model, mesh, random_params(config.model)))
+    batch = packed_batch(rows=2, seq=40)
+    first = batch.segment_ids == 1
+    changed = batch._replace(tokens=np.where(first, (batch.tokens + 1) % 203, batch.tokens))
+    np.testing.assert_array_equal(logits(changed)[~first], logits(batch)[~first])
+
+    stream = {"segment_ids": np.ones_like(batch.segment_ids)}
+    with pytest.raises(AssertionError):
+        assert_close(logits(changed._replace(**stream))[~first], logits(batch._replace(**stream))[~first], 1e-3)
