@@ -17,7 +17,7 @@ from longstride.tools.report.curves import Curve
 from longstride.tools.report.markup import tag
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart, then some of Paul Tol's.
-_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933", "#882255", "#44aa99", "#777777")
+_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933", "#882255", "#777777", "#44aa99")
 _INK = "#010203"  # Stands for the page's text colour, which follows the reader's light or dark theme.
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -92,7 +92,7 @@ def _new_axes(x_label: str, size: tuple[float, float]) -> Axes:
     axes = Figure(figsize=size).add_axes((0.7 / size[0], 0.5 / size[1], 1 - 0.9 / size[0], 1 - 0.6 / size[1]))
     axes.set_xlabel(x_label)
     axes.grid()
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10), integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(14 if size == _WIDE else 7, steps=(1, 2, 5, 10), integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(_tick))
     return axes
 

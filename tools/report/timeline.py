@@ -50,7 +50,7 @@ def happenings(events: Sequence[Record]) -> list[Happening]:
     """A job that is killed writes nothing, so a start that follows no stop also tells of a failure."""
     found: list[Happening] = []
     step, reached, last_sign, starts, is_running = 0, 0, 0.0, 0, False
-    for event in events:
+    for event in sorted(events, key=_time_of):
         name = str(event["event"])
         if name == "start" and is_running:
             found.append(Happening(last_sign, reached, "failed", "the job ended without a word", "failure"))
@@ -64,8 +64,8 @@ def happenings(events: Sequence[Record]) -> list[Happening]:
         if name in ("start", "stop", "attempt_failed"):
             starts, is_running = starts + (name == "start"), name == "start"
         if name in ("start", "save", "ledger"):
-            reached, last_sign = step, float(event.get("until") or event["time"])
-    return sorted(found, key=lambda happening: happening.time)
+            reached, last_sign = step, _time_of(event)
+    return found
 
 
 def timeline(run: History) -> Iterator[Element]:
@@ -105,6 +105,11 @@ def time_spent(run: History) -> Iterator[Element]:
     yield tag("div", *bars, class_="bar")
     rows = [(keyed(label, shade), format_seconds(seconds), f"{share:.1%}") for label, shade, seconds, share in parts]
     yield table(("Spent on", "Time", "Share"), rows)
+
+
+def _time_of(event: Record) -> float:
+    """The last stretch of a job that was killed enters the ledger only after the next start."""
+    return float(event.get("until") or event["time"])
 
 
 def _listed(shown: Sequence[Happening], total: int) -> Iterator[Element]:

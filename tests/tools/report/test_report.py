@@ -96,14 +96,10 @@ def test_a_long_curve_is_thinned_but_keeps_a_spike_of_one_step():
 
 @pytest.mark.parametrize("supervised", [False, True])
 def test_a_kill_shows_as_one_failure(supervised):
-    events = [
-        ("start", 0),
-        ("ledger", 7),
-        *[("attempt_failed", 7)] * supervised,
-        ("start", 5),
-        ("stop", 9),
-        ("start", 9),
-    ]
-    story = happenings([{"event": name, "time": time, "step": step} for time, (name, step) in enumerate(events)])
+    def event(name, time, step, **fields):
+        return {"event": name, "time": time, "step": step, **fields}
+
+    killed = [event("start", 0, 0), *[event("attempt_failed", 3, 7)] * supervised]
+    again = [event("start", 4, 5), event("ledger", 5, 7, until=2), event("stop", 6, 9), event("start", 7, 9)]
     expected = [("start", 0), ("failed", 7), ("restart", 5), ("stop", 9), ("restart", 9)]
-    assert [(happening.label, happening.step) for happening in story] == expected
+    assert [(happening.label, happening.step) for happening in happenings(killed + again)] == expected
