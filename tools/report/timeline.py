@@ -65,7 +65,7 @@ def happenings(events: Sequence[Record]) -> list[Happening]:
             starts, is_running = starts + (name == "start"), name == "start"
         if name in ("start", "save", "ledger"):
             reached, last_sign = step, _time_of(event)
-    return found
+    return sorted(found, key=lambda happening: happening.time)
 
 
 def timeline(run: History) -> Iterator[Element]:
