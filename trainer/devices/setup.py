@@ -55,7 +55,7 @@ def enable_compilation_cache(config: Config, processes: int) -> None:
     if not config.xla.compilation_cache or (processes > 1 and jax.default_backend() == "cpu"):
         jax.config.update("jax_enable_compilation_cache", False)
         return
-    if config.xla.cache_dir is None and jax.config.jax_compilation_cache_dir:
+    if config.xla.cache_dir is None and os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         return
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(config.xla.cache_dir or home / "longstride" / "xla")

@@ -22,7 +22,7 @@ def attend(plan: Plan, q: Array, k: Array, v: Array, segment_ids: Array) -> Arra
         return cudnn.causal(q, k, v)
     packed = partial(cudnn.packed, cap=plan.model.max_documents)
     # Both branches' residuals take up memory whichever runs, so the rare one keeps none.
-    rare = jax.checkpoint(in_blocks, prevent_cse=False)  # type: ignore[attr-defined]
+    rare = jax.checkpoint(in_blocks, prevent_cse=False)
     return lax.cond(crowded_rows(plan, segment_ids) > 0, rare, packed, q, k, v, segment_ids)  # type: ignore[no-any-return]
 
 

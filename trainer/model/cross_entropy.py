@@ -24,7 +24,8 @@ def token_losses(plan: Plan, hidden: Array, table: Array, labels: Array) -> Arra
     def chunk_losses(chunk: tuple[Array, ...]) -> Array:
         return _softmax(plan, chunk[0], table, chunk[1])[0]
 
-    return lax.map(chunk_losses, _chunks(plan, hidden, labels)).ravel()[: len(labels)]
+    losses: Array = lax.map(chunk_losses, _chunks(plan, hidden, labels))
+    return losses.ravel()[: len(labels)]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -48,7 +49,8 @@ def _loss_and_gradients(
         d_x = precision.einsum("tv,vd->td", d_logits, operand, precision.activations)
         return d_table + precision.sum_of_outer(d_logits, x), (jnp.sum(weight * losses), d_x)
 
-    d_table, (losses, d_hidden) = lax.scan(add_chunk, jnp.zeros_like(table), _chunks(plan, hidden, labels, weights))
+    d_table, by_chunk = lax.scan(add_chunk, jnp.zeros_like(table), _chunks(plan, hidden, labels, weights))
+    losses, d_hidden = by_chunk
     return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)], d_table)
 
 

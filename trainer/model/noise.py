@@ -22,7 +22,8 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, seed: ArrayLike) -> Self:
-        return cls(jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)).fold(seed)
+        key: Self = cls(jnp.uint32(0x243F6A88), jnp.uint32(0x85A308D3)).fold(seed)
+        return key
 
     @jax.jit  # So that it is traced once for each shape, not for each weight.
     def fold(self, data: ArrayLike) -> Self:
@@ -32,7 +33,7 @@ class Key(NamedTuple):
 
     def uniform(self, size: int) -> Array:
         """[..., size] numbers between 0 and 1, and never either."""
-        bits = Key(self.high[..., None], self.low[..., None]).fold(jnp.arange(size)).high
+        bits: Array = Key(self.high[..., None], self.low[..., None]).fold(jnp.arange(size)).high
         return ((bits >> 9).astype(jnp.int32) + 0.5) / 2**23
 
     @partial(jax.jit, static_argnums=(1, 2))

@@ -15,7 +15,8 @@ def rotation(model: ModelConfig, positions: Array) -> Rotation:
     angles = positions[..., None, None].astype(jnp.float32) * _frequencies(model)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # Without the barrier XLA would work them out again in every layer.
-    return lax.optimization_barrier((jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)))
+    columns: Rotation = lax.optimization_barrier((jnp.stack([cos, sin], axis=-2), jnp.stack([-sin, cos], axis=-2)))
+    return columns
 
 
 @jax.custom_vjp

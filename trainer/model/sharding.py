@@ -76,7 +76,8 @@ class Sharding:
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _gather_weight(shard: Array, axis: int, compute_dtype: str, reduce_dtype: str) -> Array:
     """The result is typed float32 so that its gradient is. XLA drops that cast against the one before a product."""
-    return lax.all_gather(shard.astype(compute_dtype), "fsdp", axis=axis, tiled=True).astype(jnp.float32)
+    whole: Array = lax.all_gather(shard.astype(compute_dtype), "fsdp", axis=axis, tiled=True)
+    return whole.astype(jnp.float32)
 
 
 def _gather_forward(shard: Array, axis: int, compute_dtype: str, reduce_dtype: str) -> tuple[Array, None]:

@@ -119,7 +119,7 @@ class Transformer(Block):
         leaves, structure = jax.tree.flatten(stacked)
         run = jax.jit(run)  # So that it is traced once.
         for layer in zip(*map(jnp.unstack, leaves), strict=True):
-            x = run(x, *structure.unflatten(layer), context)
+            x = run(x, *jax.tree.unflatten(structure, layer), context)
         return x
 
     def _look_up(self, table: Array, tokens: Array) -> Array:
@@ -131,7 +131,7 @@ class Transformer(Block):
     def _new_table(self, key: Key) -> nnx.Param[Array]:
         m = self.plan.model
         table = _normal(key, m.init_std, vocab=m.padded_vocab, dim=m.dim)
-        return table.replace(jnp.where(jnp.arange(m.padded_vocab)[:, None] < m.vocab_size, table[...], 0))
+        return nnx.Param(jnp.where(jnp.arange(m.padded_vocab)[:, None] < m.vocab_size, table[...], 0), axes=table.axes)
 
 
 def init_params(plan: Plan, key: Key) -> Params:
