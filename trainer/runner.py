@@ -60,7 +60,7 @@ class Runner:
             self._in_flight[0].metrics.loss.block_until_ready()
             self._stamp(wait=False)
             launched = self._in_flight.popleft()
-            launched.metrics = StepMetrics(*map(np.asarray, launched.metrics))
+            launched.metrics = jax.device_get(launched.metrics)
             yield launched
         self._stamp(wait=False)
 

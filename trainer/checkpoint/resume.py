@@ -161,9 +161,10 @@ class Search(Generic[T]):
             return None
         rank, name = suspicion
         witness = (rank + peers.size // 2) % peers.size
-        return peers.decide(
-            "confirm the damage", lambda: look(name) if peers.rank == witness else {}, lambda r: r[witness].get(name)
+        seen: dict[str, str] = peers.decide(
+            "confirm the damage", lambda: look(name) if peers.rank == witness else {}, lambda ranks: ranks[witness]
         )
+        return seen.get(name)
 
     def _set_aside(self, step: int, folder: Folder, tier: Tier, cause: str) -> None:
         def act() -> None:

@@ -55,7 +55,7 @@ class Survey:
 
 def _inspect_shards(array: jax.Array) -> list[tuple[int, jax.Array]]:
     if not isinstance(array.sharding, NamedSharding):
-        return [(s.replica_id, _inspect(s.data, origin_of(s.index))) for s in array.addressable_shards]
+        return [(s.replica_id, jax.jit(_inspect)(s.data, origin_of(s.index))) for s in array.addressable_shards]
     found = {shard.device: shard.data for shard in _inspect_on_mesh(array, array.sharding).addressable_shards}
     return [(shard.replica_id, found[shard.device]) for shard in array.addressable_shards]
 
@@ -68,15 +68,11 @@ def _inspect_on_mesh(array: jax.Array, sharding: NamedSharding) -> jax.Array:
         splits = itertools.zip_longest(piece.shape, tuple(sharding.spec)[: piece.ndim])
         return _inspect(piece, [jax.lax.axis_index(axes) * size if axes else 0 for size, axes in splits])
 
-    mesh = sharding.mesh
-    rows = PartitionSpec(mesh.axis_names)
-    found: jax.Array = jax.shard_map(on_one_device, mesh=mesh, in_specs=sharding.spec, out_specs=rows, check_vma=False)(
-        array
-    )
-    return found
+    rows = PartitionSpec(sharding.mesh.axis_names)
+    program = jax.shard_map(on_one_device, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=rows, check_vma=False)
+    return jnp.asarray(program(array))
 
 
-@jax.jit
 def _inspect(piece: jax.Array, origin: Any) -> jax.Array:
     """One row: the fingerprint's two lanes, and whether a value is not finite."""
     not_finite = jnp.issubdtype(piece.dtype, jnp.floating) and ~jnp.isfinite(piece).all()

@@ -177,14 +177,13 @@ def _step_numbers(parent: Folder) -> list[int]:
 def _list_steps(parent: Folder, tier: Tier) -> list[Listed]:
     found = []
     for step in _step_numbers(parent):
-        folder, problem = parent / step, None
-        stored: StoredStep | None = None
+        folder = parent / step
         try:
             stored = read_step(folder)
+            if stored.step != step:
+                raise DamageError(f"{folder} holds step {stored.step}.")
+            found.append(Listed(step, tier, folder, stored, folder.has(PIN_FILE)))
         except DamageError as error:
-            problem = str(error)
-        if stored is not None and stored.step != step:
-            stored, problem = None, f"{folder} holds step {stored.step}."
-        if stored is not None or is_step(folder):
-            found.append(Listed(step, tier, folder, stored, folder.has(PIN_FILE), problem))
+            if is_step(folder):
+                found.append(Listed(step, tier, folder, None, folder.has(PIN_FILE), str(error)))
     return found
