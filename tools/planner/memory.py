@@ -44,7 +44,7 @@ def estimate_memory(config: Config, machine: Machine, shapes: list[tuple[int, in
         # With microbatches, the sum so far stands beside the gradient that is being computed.
         4 * _weights(model) / shards * min(microbatches, 2),
         _gathered_bytes(model) / tensor if shards > tensor else 0.0,
-        tokens * _activation_bytes(model, max(seq_len for _, seq_len in shapes), tensor),
+        tokens * _activation_bytes(model, max(seq_len for _, seq_len in shapes), fsdp, tensor),
         (4 + _width(model.compute_dtype)) * min(tokens * columns, model.loss_chunk * columns or _LOGITS_AT_ONCE),
     )
     available = None if machine.device_memory is None else USABLE_MEMORY * machine.device_memory
@@ -58,13 +58,14 @@ def _gathered_bytes(model: ModelConfig) -> float:
     return layer * (2 * width + 4) + model.padded_vocab * model.dim * (width + 4)
 
 
-def _activation_bytes(model: ModelConfig, seq_len: int, tensor: int) -> float:
+def _activation_bytes(model: ModelConfig, seq_len: int, fsdp: int, tensor: int) -> float:
     """For one token: what all layers keep for the backward pass, and one layer's values with their gradients."""
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     products = 2 * model.dim + 2 * queries + 2 * keys + 2 * model.mlp_dim
     whole = products + 2 * model.dim + queries + keys + 2 * model.mlp_dim
     scores = 2 * model.heads * seq_len if model.attention == "reference" else 0
-    kept = {"none": whole + scores, "dots": products, "attention": model.dim + queries, "full": model.dim}[model.remat]
+    remat = "dots" if model.remat == "none" and fsdp * tensor > 1 else model.remat  # As the model does.
+    kept = {"none": whole + scores, "dots": products, "attention": 2 * model.dim + queries, "full": model.dim}[remat]
     working = 2 * (whole + scores) / tensor + 2 * model.dim
     return _width(model.compute_dtype) * (model.layers * kept / tensor + working)
 
