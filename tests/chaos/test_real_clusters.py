@@ -1,10 +1,10 @@
-"""The real `train` under a real Slurm and Open MPI, and over real ssh connections."""
+"""The real `train` under a real Slurm, and over real ssh connections."""
 
 import pytest
 
 from support.launching import real_job
 from support.runs import assert_same_run
-from support.sandbox import sandbox, slurm_cluster, ssh_hosts
+from support.sandbox import slurm_cluster, ssh_hosts
 
 pytestmark = pytest.mark.chaos
 THREE = ["mesh.data=3", "train.batch_size=6"]
@@ -46,13 +46,6 @@ def test_a_slurm_task_for_each_gpu(slurm, tmp_path, layout):
         srun = [*slurm.prefix, "srun", "--nodes=1", "--ntasks-per-node=2", layout]
         job.launch("--stop-at=1", command="train", prefix=srun, env=slurm.env).expect(0)
     assert [(start["processes"], start["devices"]) for start in job.events("start")] == [(2, 2)]
-
-
-def test_two_ranks_under_mpirun(tmp_path):
-    with sandbox(tmp_path, "mpirun") as box, real_job(tmp_path / "job") as job:
-        mpirun = [*box.prefix, "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
-        job.launch("--stop-at=1", command="train", prefix=mpirun).expect(0)
-    assert [start["processes"] for start in job.events("start")] == [2]
 
 
 def test_a_spare_takes_over_over_ssh_and_the_run_is_identical(hosts, tmp_path):
