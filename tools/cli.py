@@ -97,13 +97,14 @@ def _log_to_stderr() -> None:
 
 
 def _silence_orbax_echoes() -> None:
-    """Orbax logs a traceback for each error that it raises, and leaves its other reads to fail as they are collected.
-    The error itself is reported by us."""
+    """Orbax logs a traceback for each error that it raises. Its other reads and writes then fail as they are collected,
+    or as they report to the event loop that it has closed. The error itself is reported by us."""
     logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
     def report(unraisable: "sys.UnraisableHookArgs") -> None:
-        if not any("orbax" in frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)):
+        frames = traceback.extract_tb(unraisable.exc_traceback)
+        if not any("orbax" in frame.filename or frame.name == "call_soon_threadsafe" for frame in frames):
             sys.__unraisablehook__(unraisable)
 
     sys.unraisablehook = report

@@ -69,6 +69,8 @@ class NodeCache:
             while not self._within_reach(step, size):
                 if self._closed.wait(_PAUSE):
                     return
+            if step <= self._requested:  # The training thread got there first, and may have evicted it since.
+                continue
             if self._fill(step, request):
                 self._ahead.append((step, size))
                 self._held, self.ready_step = self._held + size, step

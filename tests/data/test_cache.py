@@ -96,7 +96,7 @@ def test_processes_of_a_host_share_the_quota(source, tmp_path):
 
 
 def test_processes_that_need_the_same_rows_fetch_them_once(source, tmp_path):
-    data = opened(source, tmp_path, size=4 * QUOTA, packing="stream")
+    data = opened(source, tmp_path, size=16 * QUOTA, packing="stream")  # Room for all: none is evicted.
     with data.loader(last_step=60) as one, data.loader(last_step=60) as other:
         assert all((a.batch.tokens == b.batch.tokens).all() for a, b in zip(one, other, strict=True))
         assert one.stats()["bytes_fetched"] + other.stats()["bytes_fetched"] == 60 * ROWS * (SEQ_LEN + 1) * 2

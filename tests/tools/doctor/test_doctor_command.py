@@ -115,7 +115,7 @@ def test_a_store_that_writes_slowly_fails_and_a_real_run_beside_it_is_untouched(
         (tmp_path / name).write_text("not the doctor's")
     config = tiny_config(tmp_path)
     before = snapshot(tmp_path)
-    limits = ["cluster.targets.write=0.4s", "checkpoint.deadline=0.4s", f"data.cache.dir={tmp_path}/cache"]
+    limits = ["cluster.targets.write=0.1s", "checkpoint.deadline=0.4s", f"data.cache.dir={tmp_path}/cache"]
     result = call("doctor", config, UNHURRIED, *limits, "--json")
 
     failed = failures(result)
