@@ -14,10 +14,11 @@ from support.runs import metrics
 
 pytestmark = pytest.mark.parity
 
-STEPS, WARMUP, RATE, EOS = 200, 20, 2e-3, 256
+# With a smaller batch or a higher rate, training is chaotic, and any rounding shows in single steps, PyTorch's too.
+STEPS, WARMUP, RATE, EOS = 200, 20, 1e-3, 256
 SETTINGS = (
     "data={seq_len: 64, packing: document, sources: {code: {path: 'builtin:code'}, prose: {path: 'builtin:prose'}}}",
-    f"train={{batch_size: 8, microbatches: 2, length: {STEPS} steps}}",
+    f"train={{batch_size: 32, microbatches: 2, length: {STEPS} steps}}",
     f"optimizer={{lr: {RATE}, warmup: {WARMUP} steps, schedule: cosine, final_lr_ratio: 0.1, weight_decay: 0.1}}",
     "log.tensorboard=false",
 )
