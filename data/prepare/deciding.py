@@ -35,18 +35,22 @@ def decide(job: Job, _: int) -> None:
     config = job.config
     hashes = _gather(job, ["sha256"], _HASH, lambda row: bytes.fromhex((row["sha256"] or "")[:32]))
     outcomes = _gather(job, ["reason"], np.uint8, _outcome_so_far)
+    any_passed = (outcomes == TRAIN).any()
     # Taking a document down takes its content down, under any other id too.
     outcomes[np.isin(hashes, hashes[outcomes == TAKEDOWN])] = TAKEDOWN
     candidates = outcomes == TRAIN
+    if any_passed and not candidates.any():
+        raise InputError("No document is left: all that pass the filters are copies of one that is taken down.")
     clusters = first_copies(hashes, candidates)
     if config.dedup.exact:
         outcomes[clusters != np.arange(len(clusters))] = EXACT_DUPLICATE
     if config.dedup.near != "off":
+        # Documents that agree in a band are paired in a chain, so one that is taken down must stay a link in it.
         pairs = minhash.read_pairs(job.scratch, job.cuts)
-        pairs = pairs[candidates[pairs].all(axis=1)]
         if config.dedup.near == "remove":
             # Bands are loose, so that few copies cross the split. To be removed, a document must be close overall.
-            close = pairs[minhash.similarities(job.scratch, job.cuts, pairs) >= config.dedup.similarity]
+            among = pairs[candidates[pairs].all(axis=1)]
+            close = among[minhash.similarities(job.scratch, job.cuts, among) >= config.dedup.similarity]
             outcomes[(join(clusters, close) != clusters) & (outcomes == TRAIN)] = NEAR_DUPLICATE
         clusters = join(clusters, pairs)
     names = hashes.view(">u8")[::2][clusters]

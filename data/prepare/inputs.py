@@ -46,7 +46,7 @@ class Listing(NamedTuple):
 
 def list_inputs(inputs: Sequence[str], config: InputConfig, own: Sequence[Path] = ()) -> Listing:
     """The inputs in the order given, a folder's files in the order of their paths' bytes. `own` is passed over."""
-    roots = [root for given in inputs for root in _expand(given, config)]
+    roots = [root for given in inputs for root in _expand(given, config, own)]
     top = posixpath.commonpath(["/" + posixpath.dirname(info["name"]).lstrip("/") for _, info in roots])
     files: dict[str, InputFile] = {}
     ignored = []
@@ -96,14 +96,16 @@ def _printable(path: str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _expand(given: str, config: InputConfig) -> list[tuple[Any, Info]]:
+def _expand(given: str, config: InputConfig, own: Sequence[Path]) -> list[tuple[Any, Info]]:
     try:
         location = resolve_location(given)
     except ValueError as error:
         raise InputError(f"An input cannot be read: {error}.") from None
     filesystem, path = open_location(location, config.storage_options if is_url(location) else None)
     try:
-        paths = [path] if filesystem.exists(path) or not glob.has_magic(path) else sorted(filesystem.glob(path))
+        paths = [path]
+        if glob.has_magic(path) and not filesystem.exists(path):
+            paths = [match for match in sorted(filesystem.glob(path)) if not _lies_in(match, own)]
         found = [filesystem.info(path) for path in paths]
     except FileNotFoundError:
         found = []
@@ -116,6 +118,10 @@ def _expand(given: str, config: InputConfig) -> list[tuple[Any, Info]]:
     if any(info["type"] == "other" for info in found):
         raise InputError(f"{given} is a pipe or a device, which cannot be read again to resume. Save it as a file.")
     return [(filesystem, info) for info in found]
+
+
+def _lies_in(path: str, others: Sequence[Path]) -> bool:
+    return any(f"{path}/".startswith(f"{other}/") for other in others)
 
 
 def _walk(filesystem: Any, folder: str, own: set[str], above: tuple[str, ...]) -> Iterator[Info]:

@@ -83,6 +83,14 @@ def test_a_dropped_document_does_not_take_its_copy_along(tmp_path):
     assert [row["id"] for row in rows_of(tmp_path / "out/train")] == ["open"]
 
 
+def test_near_copies_stay_linked_through_one_that_is_taken_down(tmp_path):
+    texts = {"first": "one two", "mirror": "One two", "last": "one two!", "listed": "One two", "other": "three"}
+    (tmp_path / "list").write_text("listed")
+    records = [{"id": name, "text": text} for name, text in texts.items()]
+    report = prepare_records(tmp_path, records, f"filters.takedown={tmp_path / 'list'}")
+    assert report["clusters"] == {"count": 1, "documents": 2, "largest": 2}
+
+
 def test_split_by_source_holds_out_whole_sources_without_their_copies(tmp_path):
     records = [{"text": prose(10 * s + n), "source": f"site{s}"} for s in range(5) for n in range(9)]
     records += [{"text": edited(prose(99, 200), s, 1), "source": f"site{s}"} for s in range(5)]

@@ -83,6 +83,14 @@ def test_a_takedown_removes_the_content_under_every_id_and_keeps_it_out_of_the_r
     assert not any("secret" in (tmp_path / "out" / name).read_text() for name in ("report.json", "report.txt"))
 
 
+def test_a_takedown_that_leaves_nothing_is_refused_and_keeps_the_old_corpus(tmp_path):
+    prepare_records(tmp_path, [{"id": name, "text": "same"} for name in ("mirror", "listed")])
+    (tmp_path / "list").write_text("listed")
+    again = prepare(tmp_path / "out", tmp_path / "in.jsonl", "--overwrite", f"filters.takedown={tmp_path / 'list'}")
+    assert "No document is left" in again.expect(2).err
+    assert texts_of(tmp_path / "out/train") == ["same"]
+
+
 def test_overlap_with_benchmarks_is_reported_or_dropped(tmp_path):
     question, short, translated = prose(10, 30), prose(11, 9), chinese(12, 40)
     words = question.split()

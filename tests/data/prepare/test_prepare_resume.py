@@ -177,6 +177,12 @@ def test_a_finished_corpus_is_replaced_only_on_request_and_only_by_a_good_one(tm
     assert files_of(out) == files_of(tmp_path / "fresh") | {"train/notes.txt": b"mine"}
 
 
+def test_a_glob_that_covers_the_output_does_not_read_it(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    for flags in ((), (), ("--overwrite",)):
+        assert prepare(tmp_path / "out", tmp_path / "**/*.[tj]*", *flags).expect(0).json["read"] == 1
+
+
 def test_a_corpus_that_has_lost_a_shard_is_not_called_prepared(tmp_path):
     prepare_records(tmp_path, ["a"])
     (tmp_path / "out/train/00000.bin").unlink()
