@@ -1,8 +1,9 @@
 """The `data:` section: what is read, in what shares, and how it reaches the host."""
 
+import os
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from longstride.data.schema import (
     Bytes,
@@ -25,6 +26,12 @@ Weight = Annotated[float, Field(ge=0)]
 Epochs = Annotated[float, Field(gt=0)]
 
 
+def _resolve_tokenizer(name: str) -> str:
+    """A path is made absolute, so that a run's saved config works from any folder."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if name != "bytes" and os.path.exists(path) else name
+
+
 class SourceConfig(Section):
     path: Location
     """A folder, a file, a glob, a Megatron prefix, an fsspec URL of any of those, or `builtin:NAME`."""
@@ -36,7 +43,7 @@ class SourceConfig(Section):
     """The separator, where it comes first in a document."""
     boundaries: Literal["auto", "separator"] = "auto"
     """`auto` takes them from the index, or else from the separator. `separator` leaves the index unread."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str, AfterValidator(_resolve_tokenizer)] | None = None
     """`bytes`, a tokenizer.json or a name on the Hugging Face hub, where the files do not hold their tokenizer."""
     max_epochs: Epochs | None = None
     stock: Positive | None = None

@@ -53,6 +53,8 @@ def open_source(
     if not probed:
         raise InputError(f"Source {name}: {path} holds no tokens.")
     _check_alike(listing.store, probed)
+    if config.boundaries == "auto":
+        _check_indexes(listing.store, probed)
     first, exact_ends = probed[0].layout, {found.record.eos_id if found.record else None for found in probed}
     exact_end = exact_ends.pop() if len(exact_ends) == 1 else None
     separator = _separator(config, exact_end, first.bos_id)
@@ -158,6 +160,16 @@ def _check_alike(store: Store, probed: Sequence[_Probed]) -> None:
         if (other.layout.format, other.layout.dtype) != (first.layout.format, first.layout.dtype):
             one, two = (f"{store.location(p.shard.name)} is {p.layout.format} {p.layout.dtype}" for p in (first, other))
             raise InputError(f"{one}, but {two}. A source has one format and one width. Is an index missing?")
+
+
+def _check_indexes(store: Store, probed: Sequence[_Probed]) -> None:
+    """datatrove writes a shard's index last, so one without it among others with theirs may be cut short."""
+    bare = [found.shard.name for found in probed if found.shard.documents is None]
+    if probed[0].layout.format == "datatrove" and 0 < len(bare) < len(probed):
+        raise InputError(
+            f"{store.location(bare[0])}.index is missing, though other shards have theirs. Is the copy complete? "
+            "To read it as it is, give the source an eos_id and `boundaries: separator`."
+        )
 
 
 def _separator(config: SourceConfig, known_eos: int | None, known_bos: int | None) -> Separator | None:

@@ -173,6 +173,17 @@ def test_sources_from_different_tokenizers_are_refused(tmp_path):
         continue_recipe(before.recipe, open_data({"other": sources["other"]}).recipe, 1, accept_changes=True)
 
 
+def test_a_declared_tokenizer_is_found_again_from_another_folder(tmp_path, monkeypatch):
+    word_tokenizer(tmp_path / "words", ["a", "b"])
+    (tmp_path / "bytes").mkdir()
+    source = write_source(tmp_path / "corpus", DOCS)
+    monkeypatch.chdir(tmp_path)
+    assert open_data(source | {"tokenizer": "bytes"}).catalog.tokenizer.name == "bytes"
+    saved = open_data(source | {"tokenizer": "words/tokenizer.json"}).config.model_dump()["sources"]
+    monkeypatch.chdir(tmp_path / "corpus")
+    assert open_data(saved).catalog.load_tokenizer().decode([1, 0]) == "b a"
+
+
 def test_tokenizers_that_are_only_named_are_compared_by_name(tmp_path):
     def sources(*names):
         return {n: write_source(tmp_path / n, DOCS, "datatrove", tokenizer=n) for n in names}

@@ -133,6 +133,13 @@ def test_llmc_names_no_separator_where_the_usual_one_is_absent(tmp_path):
     refused(write_source(tmp_path, DOCS, "llmc") | {"eos_id": None}, "no document boundaries")
 
 
+def test_a_datatrove_shard_that_lacks_the_index_that_the_others_have_is_refused(tmp_path):
+    source = write_source(tmp_path, DOCS, "datatrove", shards=2) | {"eos_id": EOS}
+    (tmp_path / "00001.ds.index").unlink()
+    refused(source, r"00001\.ds\.index is missing")
+    assert_reads_as(open_data(source | {"boundaries": "separator"}, batch_size=32), DOCS)
+
+
 def test_datatrove_without_its_metadata_and_with_a_loss_mask(tmp_path):
     source = write_source(tmp_path, DOCS, "datatrove", dtype="uint32")
     (tmp_path / "00000.ds.metadata").rename(tmp_path / "summary.ds.metadata")
