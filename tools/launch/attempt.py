@@ -139,7 +139,7 @@ class Attempt:
         if all(link.greeting for link in self._links):  # Waiting for all finds every dead host in one attempt.
             if self._abort_at and now >= self._abort_at:
                 self._abort(stacks=True)
-            elif not (self._started or self._aborted):
+            elif not (self._started or self._aborted or self._abort_at):
                 self._start()
         if now - self._pinged >= wire.BEAT_SECONDS:
             self._pinged = now

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from longstride.data.errors import InputError, MissingPathError
+from longstride.data.errors import Exit, InputError, MissingPathError
 from longstride.trainer.checkpoint.folder import Folder
 from longstride.trainer.checkpoint.locate import list_checkpoints
 from longstride.trainer.checkpoint.tiers import read_lineage
@@ -57,6 +57,8 @@ def run_state(events: Sequence[Record], live: Record | None, now: float) -> str:
         return "running" if turn["event"] == "start" or live["alive"] > turn["time"] else "down"
     if turn["event"] == "stop":
         return str(turn["outcome"])
+    if turn["event"] == "launch" and (ended := _last(events, "launch", "launch_ended")) and "exit" in ended:
+        return {Exit.DONE: "stopped", Exit.PREEMPTED: "preempted"}.get(ended["exit"], "error")
     return {"launch": "starting", "gave_up": "gave up"}.get(turn["event"], "down")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from longstride.data.errors import Exit, FaultError
+from longstride.data.errors import Exit, FaultError, LongstrideError
 from longstride.data.units import format_seconds
 from longstride.tools.launch import slurm
 from longstride.tools.launch.attempt import Attempt
@@ -47,7 +47,7 @@ class Supervisor:
             requeued = bool(self._cluster.slurm_job) and slurm.was_requeued()
             self._events.write("launch", job=self._job, requeued=requeued, processes=self._cluster.processes)
             try:
-                code = self._keep_alive()
+                code = self._keep_alive_and_record()
             except FaultError:
                 if self._is_stopping() or self._headway.has_progressed:  # Other nodes may do better.
                     self._requeue()
@@ -56,6 +56,18 @@ class Supervisor:
                 log.info("Stopped with its progress saved. The same command resumes the run.")
                 self._requeue()
             return code
+
+    def _keep_alive_and_record(self) -> Exit:
+        """Ranks that never got to train record nothing, so only this event tells that nobody is starting them."""
+        code = Exit.CRASH
+        try:
+            code = self._keep_alive()
+        except LongstrideError as error:
+            code = error.exit_code
+            raise
+        finally:
+            self._events.write("launch_ended", exit=int(code))
+        return code
 
     def _keep_alive(self) -> Exit:
         while not self._is_stopping():

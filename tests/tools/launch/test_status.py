@@ -40,6 +40,15 @@ def test_a_run_that_fell_silent_is_down_and_has_no_finish(run):
     assert (report["state"], report["silent_seconds"], report["expected_finish"]) == ("down", 1000, None)
 
 
+@pytest.mark.parametrize(("code", "state"), [(0, "stopped"), (75, "preempted"), (2, "error")])
+def test_a_launch_that_ends_before_training_is_over_until_the_next(run, code, state):
+    append_record(run / "events.jsonl", {"event": "launch", "time": 1100})
+    append_record(run / "events.jsonl", {"event": "launch_ended", "time": 1101, "exit": code})
+    assert read_status(run, now=1102)["state"] == state
+    append_record(run / "events.jsonl", {"event": "launch", "time": 1103})
+    assert read_status(run, now=1104)["state"] == "starting"
+
+
 def test_the_command_shows_the_newest_verified_step_and_the_ledger(run):
     with Checkpointer(run) as checkpointer:
         checkpointer.save(20, {"weights": jnp.ones(4)})

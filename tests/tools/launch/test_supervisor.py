@@ -2,10 +2,16 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
+from longstride.tools.launch.attempt import Attempt
+from longstride.tools.launch.cluster import Cluster
+from longstride.tools.launch.status import read_status
+from longstride.trainer.config import Config
+from longstride.trainer.config_loader import with_overrides
 from longstride.trainer.goodput import read_ledger
 from support.launching import is_gone, stand_in_job, wait_for
 
@@ -63,6 +69,20 @@ def test_a_frozen_host_is_lost_and_its_ranks_do_not_survive(job):
     (failure,) = wait_for(lambda: job.events("attempt_failed"), "the failure")
     assert failure["hosts"] == ["local-1"] and "silent for 3 s" in failure["cause"]
     wait_for(lambda: is_gone(rank), "the rank to end")
+
+
+def test_hosts_that_all_never_answer_are_lost(tmp_path):
+    mute = Cluster(("a", "b"), (), 1, None, {}, lambda _: ["sleep", "60"])
+    config = with_overrides(Config(), ["launch.deadlines.join=0.5s"])
+    with Attempt(mute, ["train"], config, logs=tmp_path) as attempt:
+        verdict = attempt.finish()
+    assert (verdict.code, verdict.blamed) == (70, {"a", "b"}) and "silent for 0.5 s" in verdict.cause
+
+
+def test_a_launch_that_is_refused_does_not_stay_starting(job):
+    job.plant("bad_input", phase="join")
+    job.launch().expect(2)
+    assert read_status(job.run, time.time())["state"] == "error"
 
 
 @pytest.mark.parametrize(("action", "code"), [("bad_input", 2), ("diverge", 1)])
