@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from longstride.data.errors import Exit, FaultError, InputError
+from longstride.tools.errand import interruptible
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
 from longstride.trainer.checkpoint.folder import Folder
@@ -108,7 +109,7 @@ def drill(
         raise InputError(
             f"The drill cannot make {scratch}: {error.strerror}. Choose a place with --scratch."
         ) from error
-    with _own_archive(config, scratch, keep) as archive:
+    with interruptible(), _own_archive(config, scratch, keep) as archive:
         try:
             report = _Drill(config, cluster, scratch, archive, min(steps, total // 2)).run(tolerance)
         except (InputError, KeyboardInterrupt):

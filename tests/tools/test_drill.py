@@ -2,7 +2,7 @@ import pytest
 
 from longstride.tools.drill import LOOSE, Tolerance, compare_metrics
 from support.commands import call
-from support.launching import real_job
+from support.launching import real_job, wait_for
 from support.runs import snapshot
 
 
@@ -30,6 +30,15 @@ def test_a_drill_passes_and_leaves_the_users_run_and_archive_as_they_were(job):
         assert set(details.values()) == {"identical"}
     assert sorted(path for path in job.folder.rglob("*") if path.suffix not in (".out", ".err")) == before
     assert set(snapshot(job.run).values()) == {b"the user's own"}
+
+
+def test_sigterm_ends_a_drill_and_removes_its_folder(job):
+    job.start(command="drill")
+    wait_for(lambda: list(job.folder.glob("drill-*/logs/control/ranks.json")), "the control to start")
+    job.process.terminate()
+
+    job.result().expect(130)
+    assert not [path for path in job.folder.glob("drill-*") if path.is_dir()]
 
 
 @pytest.mark.chaos

@@ -49,11 +49,7 @@ class Acceptance:
         checks.run("cold fill", self._fill_caches, deadline="restore", needs=["corpus", "fit"])
         checks.run("save", self._save, deadline="finish", needs=["run folder", "fit"])
         if "save_seconds" in checks.figures():
-            checks.run(
-                "restore",
-                lambda: check_restore(self._peers, self._config, self._mesh, self._scratch),
-                deadline="restore",
-            )
+            checks.run("restore", self._restore, deadline="restore")
         else:
             checks.skip("restore", "No checkpoint was saved.")
         checks.run("figures", self._keep_figures, deadline="save", needs=["run folder"])

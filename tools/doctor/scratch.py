@@ -10,6 +10,8 @@ from longstride.data.errors import FaultError
 
 log = logging.getLogger(__name__)
 PREFIX = ".doctor-"
+_REMOVALS = 5
+"""A loader that has just been closed may still add an entry to its cache while that is being removed."""
 
 
 def scratch_path(parent: Path, visit: str) -> Path:
@@ -27,7 +29,8 @@ def scratch_folder(parent: Path, visit: str) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        for _ in range(_REMOVALS):
+            shutil.rmtree(folder, ignore_errors=True)
         if folder.exists():
             log.warning("%s could not be removed. Nothing in it is needed.", folder)
         for above in made:

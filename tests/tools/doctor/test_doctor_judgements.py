@@ -1,9 +1,12 @@
+import os
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from longstride.tools.doctor import devices
 from longstride.tools.doctor.bulk_read import Extent, judge_bulk_read, part_of
 from longstride.tools.doctor.hosts import judge_clocks
+from longstride.tools.doctor.scratch import scratch_folder
 from longstride.trainer.cluster.peers import Peers
 from longstride.trainer.hardware import ClusterConfig
 
@@ -73,3 +76,16 @@ def test_the_parts_cover_every_byte_once(sizes, parts):
     shares = [bytes_of(part_of(extents, index, parts)) for index in range(parts)]
     assert [byte for share in shares for byte in share] == bytes_of(extents)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_a_scratch_folder_goes_though_a_file_arrives_while_it_is_removed(tmp_path, monkeypatch):
+    rmdir = os.rmdir
+
+    def after_a_late_write(*arguments, **options):
+        monkeypatch.undo()
+        (folder / "late").touch()
+        rmdir(*arguments, **options)
+
+    with scratch_folder(tmp_path / "cache", "visit") as folder:
+        monkeypatch.setattr(os, "rmdir", after_a_late_write)
+    assert not any(tmp_path.iterdir())
