@@ -15,6 +15,7 @@ from longstride.trainer.config_loader import load_config
 from longstride.trainer.events import Record, read_events, read_records
 from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.run_folder import CONFIG_FILE
+from longstride.trainer.run_recipe import read_recipe
 from longstride.trainer.step_log import METRICS_FILE
 
 VERSION = 1
@@ -95,13 +96,12 @@ def read_run(run_dir: Path) -> Figures | None:
             return None
         start = starts[-1]
         since = [event for event in events if event["time"] >= start["time"]]
-        rate = _median((step for step in steps if step["time"] >= start["time"]), "tokens_per_second")
-        config = load_config(run_dir / CONFIG_FILE)
+        flops = _model_flops(run_dir, [step for step in steps if step["time"] >= start["time"]])
         sealed = [event for event in since if event["event"] == "sealed"]
         return Figures(
             device_kind=start["device_kind"],
             devices=start["devices"],
-            model_flops=rate and rate * flops_per_token(config.model, config.data.seq_len) / start["devices"],
+            model_flops=flops and flops / start["devices"],
             checkpoint_bytes=sealed[-1]["bytes"] if sealed else None,
             save_stall_seconds=_median(since, "lost_seconds") or _median(since, "blocked_seconds"),
             write_seconds=_median(sealed, "written_seconds"),
@@ -110,6 +110,17 @@ def read_run(run_dir: Path) -> Figures | None:
         )
     except (KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{run_dir}: its metrics.jsonl or events.jsonl is not as `train` writes it.") from error
+
+
+def _model_flops(run_dir: Path, steps: Iterable[Record]) -> float | None:
+    """A second, over all devices. Each step counts at its own length, which a later phase may have changed."""
+    config, saved = load_config(run_dir / CONFIG_FILE), read_recipe(run_dir)
+    rates = [
+        rate * flops_per_token(config.model, saved[1].shape(step["step"])[1] if saved else config.data.seq_len)
+        for step in steps
+        if (rate := step.get("tokens_per_second"))
+    ]
+    return statistics.median(rates) if rates else None
 
 
 def _median(records: Iterable[Record], key: str) -> float | None:

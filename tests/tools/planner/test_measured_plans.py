@@ -3,6 +3,9 @@ import statistics
 
 import pytest
 
+from longstride.tools.planner.measured import read_run
+from longstride.trainer.config_loader import load_config
+from longstride.trainer.model.size import flops_per_token
 from support.commands import call
 from support.plans import input_named, plan, warnings_about
 from support.runs import metrics, tiny_config
@@ -32,6 +35,14 @@ def test_a_run_that_has_trained_is_planned_at_its_own_pace(pilot):
     assert input_named(report, "Pace")["basis"] == "measured"
     assert plan(config, "--ignore-measured")["machine"]["gpu"] == "H100"
     call("plan", config).expect(0)
+
+
+def test_a_step_is_measured_at_the_length_of_its_own_phase(tmp_path):
+    config = tiny_config(tmp_path)
+    call("train", config, "train.length=6 steps", "data.phases=[{after: 1 step, seq_len: 128}]").expect(0)
+    flops = [flops_per_token(load_config(config).model, n) for n in (load_config(config).data.seq_len, *[128] * 5)]
+    rates = [record["tokens_per_second"] * each for record, each in zip(metrics(tmp_path / "run"), flops, strict=True)]
+    assert read_run(tmp_path / "run").model_flops == pytest.approx(statistics.median(rates) / 8)
 
 
 def test_a_pilot_lends_its_rate_to_a_larger_model_but_not_its_save_times(pilot):
