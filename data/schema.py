@@ -15,6 +15,7 @@ from longstride.data.units import Span
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*(://|::)|builtin:")
 _CREDENTIAL_IN_URL = re.compile(r"://[^/@]*:[^@]*@|\?.*(sig|token|key|secret|password|credential)[^=&]*=", re.I)
+_NOT_TEXT = re.compile("[\ud800-\udfff]")  # How Python spells the bytes of a name that it cannot decode.
 _SECRET_OPTION = re.compile(r"secret|passw|token|key|credential|auth|connection_string|header", re.I)
 _USE_ENVIRONMENT = (
     "credentials do not belong in a config, which is saved with the run. "
@@ -37,7 +38,10 @@ def resolve_location(location: str) -> str:
     if not location.strip() or "\0" in location:
         raise ValueError("a path cannot be empty or hold a NUL character")
     if not is_url(location):
-        return os.path.abspath(os.path.expanduser(location))
+        path = os.path.abspath(os.path.expanduser(location))
+        if _NOT_TEXT.search(path):
+            raise ValueError(f"the path {path} is not UTF-8. Rename it, or if it is, set PYTHONUTF8=1")
+        return path
     if _CREDENTIAL_IN_URL.search(location):
         raise ValueError(f"this URL holds a credential, and {_USE_ENVIRONMENT}")
     return resolve_location(location.removeprefix("file://")) if location.startswith("file://") else location
@@ -58,6 +62,8 @@ def _storage_options(options: dict[str, str | bool]) -> dict[str, str | bool]:
 
 
 def _text(value: Any) -> str:
+    if value is None:
+        raise ValueError("this needs a value")
     if isinstance(value, dict | list):
         raise ValueError("this takes a single value, not a group of them")
     return str(value)

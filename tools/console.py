@@ -49,7 +49,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
     console = Console(width=None if sys.stdout.isatty() else 200)
     if title:
         console.print(Text(printable(title), style="bold"))
-    console.print(table)
+    with console.capture() as drawn:
+        console.print(table)
+    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,8 @@
 """Reads YAML into dicts, lists and text, leaving the meaning of each scalar to the config's types."""
 
 import codecs
+import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LOOK_ALIKES = re.compile("[\u00a0\u3000\uff1a\uff0c]")
 
 
 def read_yaml(path: Path) -> Any:
@@ -38,11 +41,19 @@ def parse_yaml(text: str, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = " Use spaces, not tabs." if "\\t" in problem else ""
+        hint = " Use spaces, not tabs." if "\\t" in problem else _look_alike(text)
         raise InputError(f"{where}, line {line}: this is not valid YAML: {problem}.{hint}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{where}: this is not valid YAML: {str(error).splitlines()[0]}.") from error
     return None if root is None else _Builder(where).build(root, 0)
+
+
+def _look_alike(text: str) -> str:
+    """Web pages and input methods put in characters that look like YAML's own."""
+    if not (found := _LOOK_ALIKES.search(text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f" Line {line} has a {unicodedata.name(found[0]).lower()}, where a plain one may be meant."
 
 
 def _check_depth(text: str, where: str) -> None:

@@ -1,5 +1,6 @@
 """`longstride data prepare`: from text files to a corpus."""
 
+import glob
 import json
 import os
 import re
@@ -52,7 +53,7 @@ def prepare(
     Run the same command again to resume. Settings are in the sections tokenizer, input, fields, defaults, clean,
     filters, dedup, validation, contamination, shards and executor; docs/prepare.md lists their keys.
     """
-    overrides = [argument for argument in arguments if _OVERRIDE.fullmatch(argument) and not os.path.lexists(argument)]
+    overrides = [argument for argument in arguments if _is_override(argument)]
     inputs = [argument for argument in arguments if argument not in overrides]
     if not inputs:
         raise InputError("Name at least one file or folder to read.")
@@ -80,6 +81,15 @@ def prepare(
         return
     print(printable("\n".join(summary_lines(report, _GROUPS_SHOWN))))
     print(printable(f"The corpus is in {out}. Samples of kept and dropped documents: {Path(out) / 'report.txt'}"))
+
+
+def _is_override(argument: str) -> bool:
+    """A path may look like one, as the folders of a partitioned table do: `year=2024/*.parquet`."""
+    return (
+        bool(_OVERRIDE.fullmatch(argument))
+        and not os.path.lexists(argument)
+        and not any(glob.iglob(argument, recursive=True))
+    )
 
 
 def _load_settings(file: Path | None, flags: dict[str, Any], overrides: list[str]) -> "PrepareConfig":

@@ -26,7 +26,7 @@ def trace(
     row: Annotated[int | None, typer.Option(min=0, help="Only this row of the step, from 0.")] = None,
     document: Annotated[
         str | None,
-        typer.Option("--document", "--id", "--hash", metavar="ID|URL|SHA256", help="Show the steps that read it."),
+        typer.Option("--document", metavar="ID|URL|SHA256", help="Show the steps that read it."),
     ] = None,
     until: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Look this far (the run's length).")] = None,
     as_json: JsonOption = False,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from longstride.trainer.fingerprint import Lanes, add, fingerprint, fingerprint_
 Index = tuple[slice, ...]
 PIECE_BYTES = 16 << 20
 _WORTH_COMPILING = 1 << 19
+_IN_DATABASE = re.compile(r' in OCDBT database at local file "(\\.|[^"\\])*"')
 _fingerprint = jax.jit(fingerprint)
 
 
@@ -113,8 +115,8 @@ def check_fingerprint(stored: StoredStep, name: str, found: str) -> None:
 
 
 def root_cause(error: BaseException) -> str:
-    """The innermost message, without the specs and source lines that TensorStore appends."""
+    """The innermost message, without the specs, source lines and escaped paths that TensorStore adds."""
     while error.__cause__ is not None:
         error = error.__cause__
     message = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
-    return message[:600] or type(error).__name__
+    return _IN_DATABASE.sub("", message)[:600] or type(error).__name__

@@ -255,3 +255,10 @@ def test_a_file_of_settings_yields_to_flags_and_overrides(tmp_path):
     options = ("--config", tmp_path / "c.yaml", "--text-field", "text", "filters.max_chars=4")
     prepare_records(tmp_path, ["ab", "abcd", "abcde"], *options)
     assert texts_of(tmp_path / "out/train") == ["abcd"]
+
+
+def test_a_glob_over_a_partitioned_table_is_not_taken_for_a_setting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "year=2024").mkdir()
+    write_jsonl(tmp_path / "year=2024" / "a.jsonl", [{"text": "one"}, {"text": "two"}])
+    assert prepare("out", "year=2024/*.jsonl", "dedup.near=off").expect(0).json["kept"] == 2
