@@ -40,7 +40,7 @@ def resolve_location(location: str) -> str:
     if not is_url(location):
         path = os.path.abspath(os.path.expanduser(location))
         if _NOT_TEXT.search(path):
-            raise ValueError(f"the path {path} is not UTF-8. Rename it, or if it is, set PYTHONUTF8=1")
+            raise ValueError(f"the path {path!r} is not UTF-8. Rename it, or if it is, set PYTHONUTF8=1")
         return path
     if _CREDENTIAL_IN_URL.search(location):
         raise ValueError(f"this URL holds a credential, and {_USE_ENVIRONMENT}")

@@ -20,7 +20,7 @@ from longstride.data.errors import Exit, FaultError, InputError
 from longstride.tools.errand import interruptible
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
-from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.folder import Folder, nearest_existing
 from longstride.trainer.checkpoint.locate import list_checkpoints, locate
 from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.stored import StoredStep
@@ -99,7 +99,7 @@ def drill(
 ) -> Report:
     """Save after `steps` steps and train as many again. The scratch folder stays with `keep`, or on failure."""
     name = f"drill-{uuid.uuid4().hex[:8]}"
-    scratch = (scratch_in or _nearest_folder(Path(config.run.dir).parent)).absolute() / name
+    scratch = (scratch_in or nearest_existing(Path(config.run.dir).parent)).absolute() / name
     total = open_run_data(with_overrides(config, [_set("run.dir", scratch)])).last_step
     if total < 2:
         raise InputError("A drill needs a run of at least 2 steps. Raise train.length.")
@@ -280,10 +280,6 @@ def _finish(attempt: Attempt) -> None:
 
 def _last_event(run_dir: Path, name: str) -> Record:
     return next((event for event in reversed(read_events(run_dir)) if event["event"] == name), {})
-
-
-def _nearest_folder(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 def _set(key: str, location: object) -> str:

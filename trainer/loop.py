@@ -161,6 +161,8 @@ class Loop:
             if self._at.step > (newest.step if newest else 0):
                 self._save()
             self._checkpointer.wait()
+            if self._recorder:
+                self._recorder.flush()
         if Request.FAIL in self._agreed:
             self._peers.together("report an error", self._feed.raise_error)
 

@@ -72,6 +72,10 @@ class Recorder:
         if self._board:
             self._board.add("eval", record)
 
+    def flush(self) -> None:
+        if self._board is not None:
+            self._board.wait()
+
     def close(self) -> None:
         for part in (self._display, self._board, self.metrics, self.evaluations):
             if part is not None:

@@ -29,6 +29,11 @@ class TensorBoard:
         if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
             self._flush()
 
+    def wait(self) -> None:
+        """Until all that was added is written."""
+        self._flush()
+        self._thread.submit(lambda: None).result()
+
     def close(self) -> None:
         self._flush()
         self._thread.shutdown()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from longstride.trainer.checkpoint.folder import nearest_existing
 from longstride.trainer.config import Config
 from longstride.trainer.config_loader import with_overrides
 
@@ -26,4 +27,4 @@ def in_folder(config: Config, run_dir: Path) -> Config:
 
 def beside_the_run(config: Config) -> Path:
     """Hosts share no temporary folder, but they do share the one above the run's."""
-    return next((folder for folder in Path(config.run.dir).parents if folder.exists()), Path.cwd())
+    return nearest_existing(Path(config.run.dir).parent)

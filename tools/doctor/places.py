@@ -13,7 +13,7 @@ from longstride.tools.doctor.findings import Finding, verdict, who
 from longstride.tools.doctor.scratch import PREFIX, others_in, scratch_folder
 from longstride.tools.doctor.survey import Record, survey
 from longstride.tools.planner.plan import Plan
-from longstride.trainer.checkpoint.folder import Folder
+from longstride.trainer.checkpoint.folder import Folder, nearest_existing
 from longstride.trainer.checkpoint.keeper import archive_of
 from longstride.trainer.checkpoint.tiers import WorkingStore
 from longstride.trainer.cluster.join import check_shared_folder
@@ -67,7 +67,7 @@ def check_archive(peers: Peers, config: Config, visit: str) -> Finding:
             warnings = []
             if root.is_local and _nested(root.path, run_dir):
                 failures.append(f"It is not separate from {run_dir}: one is inside the other.")
-            elif root.is_local and _existing(root.path).stat().st_dev == _existing(run_dir).stat().st_dev:
+            elif root.is_local and nearest_existing(root.path).stat().st_dev == nearest_existing(run_dir).stat().st_dev:
                 warnings.append("It is on the run folder's file system, so one fault can take both.")
             return verdict("archive", f"{root} is writable.", failures=failures, warnings=warnings)
 
@@ -147,11 +147,7 @@ def _room_for_cache(folder: Path, needed: float) -> int:
 
 
 def _free(path: Path) -> int:
-    return shutil.disk_usage(_existing(path)).free
-
-
-def _existing(path: Path) -> Path:
-    return next(above for above in (path, *path.parents) if above.exists())
+    return shutil.disk_usage(nearest_existing(path)).free
 
 
 def _nested(one: Path, other: Path) -> bool:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from longstride.data.errors import InputError
 from longstride.data.units import format_bytes
+from longstride.trainer.checkpoint.folder import nearest_existing
 
 
 def check_destination(out: Path, size: int) -> None:
     """Refuse, before any work is done, a place that holds something, cannot be written or lacks the room."""
     try:
-        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+        nearest = nearest_existing(out)
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file. --out takes a new or empty folder.")
         if nearest == out and any(out.iterdir()):

@@ -132,3 +132,8 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         durable.sync(path.parent)
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the closest one above it."""
+    return next(above for above in (path, *path.absolute().parents) if above.exists())

@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from longstride.data.errors import CheckFailedError, FaultError, InputError
 from longstride.trainer.cluster.gpus import own_gpus, visible_gpus
@@ -22,6 +21,7 @@ from longstride.trainer.cluster.peers import Peers
 from longstride.trainer.cluster.place import Place, find_place, is_loopback, unused_slurm_tasks
 from longstride.trainer.cluster.roll_call import Member, Seat, connect, roll_call
 from longstride.trainer.config import Config
+from longstride.trainer.drift import flatten
 
 log = logging.getLogger(__name__)
 
@@ -152,17 +152,8 @@ def _describe(place: Place, config: Config) -> Member:
     host = socket.gethostname()
     versions = {name: metadata.version(name) for name in _PACKAGES}
     versions["Python"] = ".".join(platform.python_version_tuple()[:2])
-    settings = {
-        key: value for key, value in _flatten(config.model_dump(mode="json")) if not key.startswith(_MAY_DIFFER)
-    }
+    values = flatten(config.model_dump(mode="json"))
+    settings = {key: json.dumps(value) for key, value in values if not key.startswith(_MAY_DIFFER)}
     boot = Path("/proc/sys/kernel/random/boot_id")
     machine = [host, boot.read_text() if boot.exists() else None, os.environ.get("CUDA_VISIBLE_DEVICES")]
     return Member(place.rank, host, json.dumps(machine), versions, settings | {"number of processes": str(place.size)})
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, json.dumps(value)
