@@ -3,7 +3,8 @@
     python benchmarks/checkpoint_speed.py [--gib 1] [--rounds 3] [--folder DIR]
 
 Each round runs every contender in a fresh process, in turn. A contender warms up with one save, then saves with the
-machine otherwise idle, saves while steps rewrite the whole state, and restores from an evicted page cache.
+machine otherwise idle, saves while steps rewrite the whole state, and restores from an evicted page cache. Each round
+also times the least that a save could do: as many bytes into plain files, flushed, and then read back.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import tempfile
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +115,7 @@ class Torch:
 
 
 CONTENDERS = {"longstride": Longstride, "orbax": Orbax, "torch": Torch}
+PLAIN = "plain files"
 
 
 class Peak:
@@ -176,6 +180,31 @@ def measure(name: str, folder: Path, size: int) -> dict[str, float | None]:
     }
 
 
+def measure_plain_files(folder: Path, size: int) -> dict[str, float | None]:
+    block = os.urandom(size // ARRAYS)
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read(path: Path) -> None:
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while file.read(1 << 20):
+                pass
+
+    def on_each_file(action: Any, number: int) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(action, (folder / f"{number}-{part}" for part in range(ARRAYS))))
+
+    on_each_file(write, 1)
+    os.sync()
+    written, read_back = timed(on_each_file, write, 2), timed(on_each_file, read, 2)
+    return dict.fromkeys(FIGURES) | {"written": written, "verified": written + read_back}
+
+
 def in_a_new_process(name: str, options: argparse.Namespace) -> dict[str, float | None]:
     folder = tempfile.mkdtemp(dir=options.folder)
     command = [sys.executable, __file__, "--only", name, "--gib", str(options.gib), "--folder", folder]
@@ -199,6 +228,8 @@ def report(rounds: list[dict[str, Any]]) -> None:
         ratios = sorted(found["longstride"][key] / found["orbax"]["written"] for found in rounds)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
         print(f"{key}, over Orbax's time to written: {statistics.median(ratios):.2f} ({spread}; aim: {aim} or less)")
+        floor = statistics.median(found["longstride"][key] / found[PLAIN][key] for found in rounds)
+        print(f"{key}, over the same for plain files: {floor:.2f}")
 
 
 def main() -> None:
@@ -206,13 +237,14 @@ def main() -> None:
     parser.add_argument("--gib", type=float, default=1.0)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="where to save; by default the temporary folder")
-    parser.add_argument("--only", choices=CONTENDERS, help="measure one contender once, in this process")
+    parser.add_argument("--only", choices=[*CONTENDERS, PLAIN], help="measure one contender once, in this process")
     options = parser.parse_args()
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     if options.only:
-        print(json.dumps(measure(options.only, options.folder, int(options.gib * 2**30))))
+        action = measure_plain_files if options.only == PLAIN else partial(measure, options.only)
+        print(json.dumps(action(options.folder, int(options.gib * 2**30))))
         return
-    names = [name for name in CONTENDERS if name != "torch" or importlib.util.find_spec("torch")]
+    names = [name for name in (PLAIN, *CONTENDERS) if name != "torch" or importlib.util.find_spec("torch")]
     if "torch" not in names:
         print("PyTorch is not installed, so it is left out.")
     report([{name: in_a_new_process(name, options) for name in names} for _ in range(options.rounds)])

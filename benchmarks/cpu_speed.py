@@ -105,6 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=3, help="in a turn")
+    parser.add_argument("--settle", type=int, default=0, help="more untimed steps for those with our allocator")
     parser.add_argument("--overheads", action="store_true", help="also run the bare step, and document packing")
     for peer in PEERS:
         parser.add_argument(f"--{peer}", metavar="PYTHON", help="the Python of its environment")
@@ -133,6 +134,8 @@ def main() -> None:
             contenders[name] = Contender(settings, Path(scratch) / str(number), **arguments)
             processes.callback(contenders[name].close)
             first_steps[name] = contenders[name].warm_up()
+            if options.settle and name not in PEERS:
+                contenders[name].take_turn(options.settle)
         rates = interleave({LIMIT: Limit(config), **contenders}, options.rounds, options.steps)
         report(rates, first_steps, {name: contender.peak_memory() for name, contender in contenders.items()})
 
