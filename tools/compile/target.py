@@ -10,9 +10,10 @@ from longstride.data.base.errors import InputError, missing_extra
 from longstride.tools.compile.compiler_log import compiler_log
 from longstride.trainer.config import Config
 from longstride.trainer.parallel.cpu_only import stay_on_cpu
+from longstride.trainer.parallel.gpu_flags import gpu_flags
 from longstride.trainer.parallel.gpu_specs import GPUS, Gpu, find_gpu
 from longstride.trainer.parallel.install import check_install
-from longstride.trainer.parallel.setup import ask_for_gpu_memory, gpu_flags, gpu_memory_fraction, set_xla_flags
+from longstride.trainer.parallel.setup import ask_for_gpu_memory, gpu_memory_fraction, set_xla_flags
 
 MAX_DEVICES = 2**17
 CUDNN_VERSION = (9, 10)

@@ -12,25 +12,13 @@ from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import XlaConfig
 from longstride.trainer.parallel.allocator import keep_freed_memory
+from longstride.trainer.parallel.gpu_flags import DETERMINISTIC_FLAGS, gpu_flags
 from longstride.trainer.parallel.install import PLUGINS, installed
 
 log = logging.getLogger(__name__)
 
 GPU_MEMORY_FRACTION = 0.9
-GPU_FLAGS = ("--xla_gpu_enable_triton_gemm=false", "--xla_gpu_dot_merger_threshold_mb=0")
-OVERLAP_FLAGS = (
-    "--xla_gpu_enable_latency_hiding_scheduler=true",
-    "--xla_gpu_enable_while_loop_double_buffering=true",
-    "--xla_gpu_enable_all_gather_combine_by_dim=false",
-    "--xla_gpu_enable_reduce_scatter_combine_by_dim=false",
-    f"--xla_gpu_all_reduce_combine_threshold_bytes={2**30}",
-    f"--xla_gpu_all_gather_combine_threshold_bytes={2**33}",
-    f"--xla_gpu_reduce_scatter_combine_threshold_bytes={2**33}",
-    "--xla_gpu_memory_limit_slop_factor=200",  # Near its own limit, the scheduler would stop overlapping.
-    "--xla_disable_hlo_passes=rematerialization",
-)
 NOT_DETERMINISTIC = "Without xla.deterministic, GPU kernels add in no fixed order, so nothing can be proved."
-DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
 _JAX_MEMORY_FRACTION = 0.75
 _PROBE_SECONDS = 120
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
@@ -67,10 +55,6 @@ def gpu_memory_fraction() -> float:
     """The share of a GPU's memory that XLA takes. The rest is for NCCL and the driver."""
     stated = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
     return float(stated or _JAX_MEMORY_FRACTION)
-
-
-def gpu_flags(config: XlaConfig) -> tuple[str, ...]:
-    return GPU_FLAGS + (OVERLAP_FLAGS if config.overlap else ()) + (DETERMINISTIC_FLAGS if config.deterministic else ())
 
 
 def set_xla_flags(ours: Sequence[str], config: XlaConfig) -> None:

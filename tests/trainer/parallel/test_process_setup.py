@@ -12,7 +12,7 @@ from longstride.trainer.callbacks.profiler import Profiler
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import XlaConfig
 from longstride.trainer.metrics.events import Events
-from longstride.trainer.parallel import setup
+from longstride.trainer.parallel import gpu_flags, setup
 from longstride.trainer.run.schedule import TrainingSchedule
 
 
@@ -45,8 +45,8 @@ def test_the_installed_jaxlib_takes_the_flags_that_matter_and_the_users_own_win(
 
 def test_a_flag_of_ours_that_jaxlib_lacks_is_left_out_aloud(monkeypatch, caplog):
     caplog.set_level("INFO", "longstride")
-    monkeypatch.setattr(setup, "OVERLAP_FLAGS", ("--xla_gpu_retired=true",))
-    assert flags_on_a_gpu() == list(setup.GPU_FLAGS)
+    monkeypatch.setattr(gpu_flags, "OVERLAP_FLAGS", ("--xla_gpu_retired=true",))
+    assert flags_on_a_gpu() == list(gpu_flags.GPU_FLAGS)
     assert "--xla_gpu_retired" in caplog.text
 
 
