@@ -19,6 +19,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["XDG_CACHE_HOME"] = os.environ.setdefault(
     "LONGSTRIDE_TEST_CACHE", str(Path(tempfile.gettempdir()) / f"longstride-tests-{os.getuid()}")
 )
+os.environ["XDG_STATE_HOME"] = f"{os.environ['XDG_CACHE_HOME']}/state"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts compiles the package again.
 # An s3:// address that a test gives no server goes to this port, which is ours and refuses every connection.
 _NO_STORE = socket.socket()

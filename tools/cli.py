@@ -7,12 +7,14 @@ import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable
 from importlib import metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
 from longstride.data.base.errors import Exit, LongstrideError
+from longstride.data.base.redaction import hide_known, redact, remember
 from longstride.tools import commands
 from longstride.tools.console import app, printable
 from longstride.tools.launch.standby import stand_by
@@ -27,6 +29,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> NoReturn:
+    sys.stdout, sys.stderr = _Redacted(sys.stdout, hide_known), _Redacted(sys.stderr, redact)
     stand_by()
     _silence_orbax_echoes()
     code = run(sys.argv[1:])
@@ -41,6 +44,9 @@ def main() -> NoReturn:
 def run(arguments: list[str]) -> int:
     """Run a command and return its exit code."""
     _log_to_stderr()
+    for argument in arguments:
+        name, _, value = argument.removeprefix("--env=").partition("=")
+        remember(name, value)
     try:
         build_app()(arguments, prog_name="longstride")
     except SystemExit as stop:
@@ -51,7 +57,7 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BaseException:
-        traceback.print_exc()
+        sys.stderr.write(redact(traceback.format_exc()))
         return Exit.CRASH
     return Exit.DONE
 
@@ -69,13 +75,27 @@ def _global_options(
     pass
 
 
+class _Redacted:
+    """A stream that hides secrets, whoever writes to it: a library's logger, a warning or a thread that dies."""
+
+    def __init__(self, stream: TextIO, hide: Callable[[str], str]) -> None:
+        self._stream, self._hide = stream, hide
+
+    def write(self, text: str) -> int:
+        self._stream.write(self._hide(text) if isinstance(text, str) else text)  # Click probes a stream with bytes.
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each message, since a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         with contextlib.suppress(OSError):
-            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+            print(prefix + printable(redact(record.getMessage())), file=sys.stderr, flush=True)
 
 
 def _log_to_stderr() -> None:

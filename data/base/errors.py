@@ -4,6 +4,8 @@ import importlib
 from enum import IntEnum
 from types import ModuleType
 
+from longstride.data.base.redaction import redact
+
 
 class Exit(IntEnum):
     DONE = 0
@@ -17,6 +19,9 @@ class LongstrideError(Exception):
     """A failure whose message says what is wrong, where, and what to do. It is shown without a traceback."""
 
     exit_code = Exit.CRASH
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(LongstrideError):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from longstride.data.base.errors import LongstrideError
+from longstride.data.base.redaction import redact
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -28,6 +29,8 @@ def retrying(what: str, action: Callable[[], T], *, patience: float, first_wait:
         except Exception as error:
             if time.monotonic() + wait > deadline:
                 raise
-            log.warning("%s failed (%s: %s); trying again in %.1f s", what, type(error).__name__, error, wait)
+            log.warning(
+                "%s failed (%s); trying again in %.1f s", what, redact(f"{type(error).__name__}: {error}"), wait
+            )
             time.sleep(wait * random.uniform(0.8, 1.0))  # Jitter keeps thousands of hosts from retrying in step.
             wait = min(2 * wait, 10.0)

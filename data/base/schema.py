@@ -11,19 +11,30 @@ import typing
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+)
 
 from longstride.data.base import units
+from longstride.data.base.redaction import HIDDEN, is_secret, remember, without_credentials
 from longstride.data.base.units import Span
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*(://|::)|builtin:")
-_CREDENTIAL_IN_URL = re.compile(r"://[^/@]*:[^@]*@|\?.*(sig|token|key|secret|password|credential)[^=&]*=", re.I)
 _NOT_TEXT = re.compile("[\ud800-\udfff]")  # How Python spells the bytes of a name that it cannot decode.
-_SECRET_OPTION = re.compile(r"secret|passw|token|key|credential|auth|connection_string|header", re.I)
+_SECRET_OPTION = re.compile(r"secret|passw|pwd|token|key|credential|auth|connection_string|header", re.I)
 _USE_ENVIRONMENT = (
     "credentials do not belong in a config, which is saved with the run. "
     "Give them in the environment (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3) or in fsspec's own config"
 )
+WITH_SECRETS = {"secrets": True}
+"""The context of a `model_dump` that keeps secrets. Any other dump has `<hidden>` in their place."""
 
 
 class OnResume(enum.Enum):
@@ -68,7 +79,7 @@ def resolve_location(location: str) -> str:
         if _NOT_TEXT.search(path):
             raise ValueError(f"the path {path!r} is not UTF-8. Rename it, or if it is, set PYTHONUTF8=1")
         return path
-    if _CREDENTIAL_IN_URL.search(location):
+    if without_credentials(location) != location:
         raise ValueError(f"this URL holds a credential, and {_USE_ENVIRONMENT}")
     return resolve_location(location.removeprefix("file://")) if location.startswith("file://") else location
 
@@ -82,9 +93,25 @@ def _local_path(location: str) -> str:
 
 def _storage_options(options: dict[str, str | bool]) -> dict[str, str | bool]:
     for name, value in options.items():
-        if _SECRET_OPTION.search(name) or _CREDENTIAL_IN_URL.search(str(value)):
+        if _SECRET_OPTION.search(name) or without_credentials(str(value)) != str(value):
             raise ValueError(f"{name} looks like a credential, and {_USE_ENVIRONMENT}")
     return {name: {"true": True, "false": False}.get(str(value).lower(), value) for name, value in options.items()}
+
+
+def _remember_options(options: dict[str, Any]) -> dict[str, Any]:
+    for name, value in options.items():
+        remember(name, str(value))
+    return options
+
+
+def _dump_options(options: dict[str, Any], info: SerializationInfo) -> dict[str, Any]:
+    """Any URL may be a secret, since a webhook's is in its path."""
+    texts = {name: value for name, value in options.items() if isinstance(value, str) and info.context != WITH_SECRETS}
+    return options | {name: HIDDEN for name, value in texts.items() if is_secret(name, value) or "://" in value}
+
+
+def _dump_secret(value: str, info: SerializationInfo) -> str:
+    return value if info.context == WITH_SECRETS else HIDDEN
 
 
 def _text(value: Any) -> str:
@@ -97,6 +124,10 @@ def _text(value: Any) -> str:
 
 def _count(value: Any) -> Any:
     return units.parse_count(value) if isinstance(value, str) and not value.startswith("-") else value
+
+
+def _size(value: Any) -> Any:
+    return units.parse_size(value) if isinstance(value, str) and not value.startswith("-") else value
 
 
 def _bytes(value: Any) -> int:
@@ -134,6 +165,9 @@ _as_text = PlainSerializer(str, return_type=str)
 
 Count = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_size)]
+"""A `Positive` that is often a multiple of 1,024, such as a length or a width. `4k` is refused as ambiguous."""
+SizeOrZero = Annotated[int, Field(ge=0), BeforeValidator(_size)]
 Bytes = Annotated[int, Field(ge=0), BeforeValidator(_bytes), PlainSerializer(lambda n: f"{n} B", return_type=str)]
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(_seconds), PlainSerializer(units.exact_seconds)]
 Length = Annotated[Span, PlainValidator(_length), _as_text]
@@ -148,3 +182,7 @@ Location = Annotated[str, AfterValidator(resolve_location)]
 LocalPath = Annotated[str, AfterValidator(_local_path)]
 StorageOptions = Annotated[dict[str, str | bool], AfterValidator(_storage_options)]
 """Arguments of an fsspec file system, such as `endpoint_url` or `profile`. Never credentials."""
+Secret = Annotated[str, PlainSerializer(_dump_secret)]
+"""Text that may hold a secret anywhere, such as a shell command."""
+SecretOptions = Annotated[T, AfterValidator(_remember_options), PlainSerializer(_dump_options)]
+"""For a dict of options, some of which may be secrets."""

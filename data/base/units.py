@@ -12,7 +12,8 @@ _LARGEST = 2**63 - 1
 # A comma counts only between groups of three digits, so that the decimal comma of `1,5` is refused, not misread.
 _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_COUNT = re.compile(rf"({_NUMBER}) *([kmbgt]?)")
+_MULTIPLES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_COUNT = re.compile(rf"({_NUMBER}) *([kmbgt]?|[kmgt]i)")
 _PROGRESS = re.compile(r"(.+?) *(step|token)s?")
 _BYTES = re.compile(rf"({_NUMBER}) *(?:([kmgtp])(i?)b|b|bytes?)")
 _TIME_PART = re.compile(rf"({_NUMBER}) *([a-z]+) *")
@@ -46,11 +47,20 @@ class Span:
 
 
 def parse_count(text: str) -> int:
-    """`8192`, `8,192`, `1e6`, `20M`, `1.5B` or `10T`."""
+    """`8192`, `8,192`, `1e6`, `20M`, `1.5B`, `10T` or `8Ki`."""
     match = _COUNT.fullmatch(_tidy(text))
     if not match:
         raise ValueError(f"{text!r} is not a count. Write it like 8192, 20M or 1.5B")
     return _whole(_number(match[1]) * _MULTIPLES[match[2]], text)
+
+
+def parse_size(text: str) -> int:
+    """A count such as a sequence length or a width, where some people mean 4,096 by `4k` and others 4,000."""
+    count, match = parse_count(text), _COUNT.fullmatch(_tidy(text))
+    if match and match[2] in ("k", "m"):
+        binary = int(_number(match[1]) * _MULTIPLES[f"{match[2]}i"])
+        raise ValueError(f"{text!r} could mean {binary} or {count}. Write the one that you mean")
+    return count
 
 
 def parse_bytes(text: str) -> int:

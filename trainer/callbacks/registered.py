@@ -7,6 +7,7 @@ from typing import Any
 from longstride.data.base import extensions
 from longstride.data.base.errors import InputError
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
+from longstride.trainer.config.private import require_secrets
 from longstride.trainer.evaluation.results import read_results
 from longstride.trainer.metrics.events import Record
 from longstride.trainer.metrics.step_log import EVAL_FILE
@@ -18,6 +19,9 @@ class RegisteredCallbacks(Callback):
 
     def __init__(self, context: CallbackContext) -> None:
         self._saved, config = context.saved, context.config
+        for name, options in config.extensions.callbacks.items():
+            for option, value in options.items():
+                require_secrets(f"extensions.callbacks.{name}.{option}", value)
         self._evaluated: int = self._saved.get("evaluated", 0)
         self._callbacks: dict[str, Callback] = {
             name: extensions.find("callback", name, options, "extensions.callbacks")(context)

@@ -11,10 +11,13 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.data.base.extensions import import_extensions
-from longstride.data.base.schema import sections_in
+from longstride.data.base.redaction import redact
+from longstride.data.base.schema import WITH_SECRETS, sections_in
 from longstride.trainer.config import Config
+from longstride.trainer.config.private import keep_secrets, restore_secrets, without_url_credentials
 from longstride.trainer.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 MAX_EXTENDS = 16
@@ -27,25 +30,28 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     A run with no `run.dir` goes to `runs/<the file's name>`.
     """
-    path = find_config(str(source), Path())
-    values = _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_bases(path, ()))
-    config = validate(Config, apply_overrides(values, overrides), str(source))
-    import_extensions(config.extensions.modules)
-    return config
+    return _checked(_read(source), overrides, str(source))
 
 
 def load_saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """For a config that was found in a run folder, which may be anyone's. Only an override can cause an import."""
-    return load_config(path, ["extensions.modules=[]", *overrides])
+    return _checked(without_url_credentials(_read(path)), ["extensions.modules=[]", *overrides], str(path))
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
-    return validate(Config, apply_overrides(config.model_dump(mode="json"), overrides), "config")
+    return validate(Config, apply_overrides(_dump_whole(config), overrides), "config")
 
 
 def dump_config(config: Config) -> str:
-    """Every key with its resolved value, as YAML that loads to an equal config."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Every key with its resolved value, as YAML that loads to an equal config. It holds the secrets too."""
+    return _yaml(_dump_whole(config))
+
+
+def save_config(config: Config, path: Path, header: str = "") -> None:
+    """Writes a config that may be shared. Loaded from this path by this user, it has its secrets again."""
+    shared = config.model_dump(mode="json")
+    keep_secrets(path, shared, _dump_whole(config))
+    durable.write_bytes(path, (header + _yaml(shared)).encode())
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -76,7 +82,9 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[st
         key, equals, text = override.partition("=")
         names, text = key.strip().split("."), text.strip()
         if not equals or not all(names) or len(names) > MAX_DEPTH:
-            raise InputError(f"{key[:200]!r} is not an override. Write key=value, like train.length='200 steps'.")
+            raise InputError(
+                f"{redact(key)[:200]!r} is not an override. Write key=value, like train.length='200 steps'."
+            )
         is_yaml = text[:1] in ("{", "[", '"', "'") or text in ("", "~", "null")
         values = _replaced(values, names, parse_yaml(text, f"override {key}") if is_yaml else text, key)
     return values
@@ -94,11 +102,35 @@ def validate(kind: type[S], values: Any, where: str) -> S:
         raise InputError("\n".join(f"{where}: {problem}" for problem in shown)) from None
 
 
+def validate_stored(kind: type[S], values: Any, where: str) -> S:
+    """For what a checkpoint holds. A credential in one of its URLs is dropped, where `validate` would refuse it."""
+    return validate(kind, without_url_credentials(values), where)
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    path = find_config(str(source), Path())
+    return _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_bases(path, ()))
+
+
+def _checked(values: dict[str, Any], overrides: Sequence[str], where: str) -> Config:
+    config = validate(Config, apply_overrides(values, overrides), where)
+    import_extensions(config.extensions.modules)
+    return config
+
+
+def _dump_whole(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", context=WITH_SECRETS)
+
+
+def _yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
 def _read_with_bases(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in chain or len(chain) >= MAX_EXTENDS:
         route = " -> ".join(step.name for step in (*chain, path))
         raise InputError(f"{path}: extends goes in a circle, or through more than {MAX_EXTENDS} files: {route}")
-    values = read_yaml(path)
+    values = restore_secrets(path, read_yaml(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "holds no keys"
         raise InputError(f"{path} {found}. A config has sections such as `model:` and `data:`.")
@@ -163,7 +195,7 @@ def _explain(root: type[BaseModel], details: ErrorDetails) -> str:
         message = "this must be a group of keys, like {name: value}"
     else:
         value = details["input"]  # A group is not spelt out, since it may hold a credential.
-        got = "nothing" if value is None else "a group" if isinstance(value, dict | list) else repr(value)[:80]
+        got = "nothing" if value is None else "a group" if isinstance(value, dict | list) else redact(repr(value))[:80]
         message = f"{details['msg'].replace('Input should', 'this should').split(', unable')[0]}, but it is {got}"
     end = "" if message.endswith("?") else "."
     return f"{key}: {message}{end}" if key else f"{message}{end}"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from longstride.data.base.schema import Location, Seconds, Section, StepInterval
+from longstride.data.base.schema import Location, Seconds, Secret, Section, StepInterval
 
 REHEARSAL = ("log.tensorboard=false", "log.wandb=null", "log.mlflow=null", "log.alert_command=null")
 """Overrides for a run that only tries a config out, and so must tell nobody."""
@@ -47,5 +47,5 @@ class LogConfig(Section):
     mlflow: MlflowConfig | None = None
     tracker_wait: Seconds = 30.0
     """How long a job that has sealed its last checkpoint waits for a tracker that is behind."""
-    alert_command: str | None = None
+    alert_command: Secret | None = Field(default=None, repr=False)
     """A shell command. It gets an event as JSON on stdin when the job diverges, replaces a host, gives up or ends."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from longstride.data.base.errors import InputError
+from longstride.data.base.redaction import redact_values
 from longstride.trainer.metrics.fields import is_sound, is_sound_event
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,11 @@ def encode_record(record: Record) -> bytes:
 
 
 def append_record(path: Path, record: Record) -> None:
-    """Append in one write. A line that a crash tore is closed first, so that it spoils no other."""
+    """Append in one write, without secrets. A line that a crash tore is closed first, so that it spoils no other."""
     with path.open("a+b", buffering=0) as file:
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + encode_record(record))
+        file.write(b"\n" * torn + encode_record(redact_values(record)))
 
 
 def read_records(path: Path, accept: Callable[[Record], bool] = is_sound, last_bytes: int = 0) -> Iterator[Record]:

@@ -2,26 +2,30 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+from longstride.data.base.redaction import hide_known, redact, redact_values
 from longstride.trainer.config import Config
+from longstride.trainer.config.private import require_secrets
 from longstride.trainer.distributed.heartbeat import HEARTBEAT_FILE_VARIABLE
 from longstride.trainer.metrics.events import LISTENERS, Record, encode_record
 
 log = logging.getLogger(__name__)
 ALERTS = ("diverged", "wrong_results", "host_replaced", "replicas_dropped", "gave_up")
 TIME_LIMIT = 60.0
-_STDERR = 2
+_OUTPUT_SHOWN = 2000
 
 
 class Alerts:
     """Listens to the events that this process writes. Commands run in order in a thread, which leaving waits for."""
 
     def __init__(self, config: Config, *, is_leader: bool = True) -> None:
+        require_secrets("log.alert_command", config.log.alert_command)
         self._run_dir, self._command = config.run.dir, config.log.alert_command if is_leader else None
         self._thread = ThreadPoolExecutor(1, "alerts")
 
@@ -46,22 +50,30 @@ class Alerts:
 
     def _send(self, event: Record) -> None:
         if self._command:
-            self._thread.submit(_run, self._command, event | {"run": self._run_dir})
+            self._thread.submit(_run, self._command, redact_values(event) | {"run": self._run_dir})
 
 
 def _run(command: str, event: Record) -> None:
     """In a session of its own, so that a Ctrl-C to the job spares it, and all that it starts can be ended together."""
+    pipe = subprocess.PIPE
     try:
         with subprocess.Popen(
-            command, shell=True, stdin=subprocess.PIPE, stdout=_STDERR, start_new_session=True
+            command, shell=True, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
         ) as process:
             try:
-                process.communicate(encode_record(event), TIME_LIMIT)
+                output, _ = process.communicate(encode_record(event), TIME_LIMIT)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 log.warning("log.alert_command was ended after %g s, for the event %s.", TIME_LIMIT, event["event"])
                 return
+        if said := _without_secrets(output.decode(errors="replace").strip(), command)[-_OUTPUT_SHOWN:]:
+            log.log(logging.WARNING if process.returncode else logging.INFO, "log.alert_command says: %s", said)
         if process.returncode:
             log.warning("log.alert_command exited %d for the event %s.", process.returncode, event["event"])
     except (OSError, ValueError) as error:
         log.warning("log.alert_command could not be run for the event %s: %s", event["event"], error)
+
+
+def _without_secrets(output: str, command: str) -> str:
+    """Any longer word of the command, or of a variable that it names, may be a secret."""
+    return redact(hide_known(output, re.findall(r"[\w+-]{6,}", os.path.expandvars(command))))
