@@ -92,6 +92,11 @@ class Tokenizer(ABC):
         return self.decode([token_id])
 
     @property
+    def needed_vocab_size(self) -> int:
+        """Without special tokens at the end that no document holds. Gemma 3 has one beyond its embedding."""
+        return self.vocab_size
+
+    @property
     def record(self) -> TokenizerRecord:
         return TokenizerRecord(self.name, self.identity, self.vocab_size, self.eos_id, self.bos_id, self.location)
 
@@ -146,6 +151,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def token(self, token_id: int) -> str:
         """As the vocabulary spells it. The library's `id_to_token` gives a special token as it is once normalized."""
         return next((token for token, found in self._vocabulary.items() if found == token_id), "")
+
+    @property
+    def needed_vocab_size(self) -> int:
+        special = {i for i, added in self.backend.get_added_tokens_decoder().items() if added.special}
+        return max(set(self._vocabulary.values()) - (special - {self.eos_id, self.bos_id}), default=0) + 1
 
     def byte_lengths(self) -> NDArray[np.int32]:
         layout = json.loads(self.backend.to_str())
