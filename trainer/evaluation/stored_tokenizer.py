@@ -5,6 +5,7 @@ from typing import Any
 
 from longstride.data.base.errors import InputError
 from longstride.data.corpus.tokenizer import BYTES, HuggingFaceTokenizer, Tokenizer, TokenizerRecord
+from longstride.trainer.checkpoint.context import CONTEXT_ITEM
 from longstride.trainer.checkpoint.stored import StoredStep
 
 
@@ -42,3 +43,9 @@ def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     if not ids and tokenizer.eos_id is None:
         raise InputError(f"A prompt or context is empty, and {tokenizer.name} has no BOS or EOS to start from.")
     return ids or [tokenizer.eos_id]
+
+
+def inherited_tokens(stored: StoredStep) -> dict[str, Any]:
+    """What the files of the imported model that these weights go back to said of its special tokens."""
+    known = stored.optional_item("origin") or stored.optional_item(CONTEXT_ITEM)
+    return {key: known[key] for key in ("token_ids", "generation_ids", "token_roles") if key in known}
