@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from longstride.data.base.schema import ByEffect, Count, Length, LocalPath, MayChange, Positive, Seconds, Section
+from longstride.data.base.schema import ByEffect, Count, Length, LocalPath, MayChange, Positive, Seconds, Section, Size
 from longstride.data.base.units import Span
 from longstride.data.config import DataConfig
 from longstride.trainer.config.checkpoint import CheckpointConfig
@@ -30,7 +30,7 @@ class RunConfig(Section):
 
 
 class TrainConfig(Section):
-    batch_size: ByEffect[Positive] = 8
+    batch_size: ByEffect[Size] = 8
     """Sequences in a step, over all devices and microbatches."""
     microbatches: MayChange[Positive] = 1
     """Parts of a step that run one after another, to save memory. Their gradients are summed."""

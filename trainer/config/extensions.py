@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from longstride.data.base.schema import Section, resolve_location
+from longstride.data.base.schema import SecretOptions, Section, resolve_location
 
 
 class Hashable(dict[str, Any]):
@@ -38,5 +38,5 @@ Options = Annotated[dict[str, Annotated[bool | int | float | str, BeforeValidato
 class ExtensionsConfig(Section):
     modules: tuple[Annotated[str, AfterValidator(_module)], ...] = ()
     """Module names or .py files, imported when this config is given to a command. They register what it names."""
-    callbacks: dict[str, Options] = {}
+    callbacks: dict[str, SecretOptions[Options]] = {}
     """The registered callbacks that run, each with its options."""

@@ -2,15 +2,32 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from longstride.data.base.schema import Count, Location, MayChange, OnResume, Positive, Section
+from longstride.data.base.schema import WITH_SECRETS, Count, Location, MayChange, OnResume, Positive, Section
 from longstride.trainer.config.extensions import Hashable, Options
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 VOCAB_MULTIPLE = 128
 _HOW_IT_IS_TRAINED = {"dropout", "z_loss", "compute_dtype", "fp8"}
-_HOW_EXPERTS_ARE_TRAINED = {"balance", "balance_weight", "bias_rate", "z_loss", "capacity", "exchange_capacity"}
+_HOW_EXPERTS_ARE_TRAINED = {
+    "balance",
+    "balance_weight",
+    "bias_rate",
+    "z_loss",
+    "capacity",
+    "exchange_capacity",
+    "straight_through",
+}
 
 
 class RopeScaling(Section):
@@ -25,7 +42,7 @@ class RopeScaling(Section):
     high_freq_factor: float = 4.0
     """It spares one that makes more than this."""
     original_length: Positive = 8192
-    """The context that the model was trained on before."""
+    """The context that the model was trained on before. It must be set to stretch weights whose context is not 8192."""
     beta_slow: float = Field(default=1.0, gt=0)
     """`yarn` slows a frequency fully if it makes fewer turns than this."""
     beta_fast: float = 32.0
@@ -40,6 +57,16 @@ class RopeScaling(Section):
         if self.beta_fast <= self.beta_slow:
             raise ValueError("beta_fast must be above beta_slow")
         return self
+
+    @property
+    def assumes_its_length(self) -> bool:
+        return self.kind != "linear" and "original_length" not in self.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _dump(self, whole: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """The config that `launch` hands to a job must still show that the user gave no length."""
+        unset = {"original_length"} if self.assumes_its_length and info.context == WITH_SECRETS else ()
+        return {key: value for key, value in whole(self).items() if key not in unset}
 
 
 class ExpertsConfig(Section):
@@ -59,6 +86,8 @@ class ExpertsConfig(Section):
     """Of the router's logits."""
     normalize: bool = True
     """The chosen experts' scores are scaled to add up to 1."""
+    straight_through: bool = True
+    """With `active: 1`, normalizing makes the gate 1, which has no gradient. This gives it that of the score's log."""
     balance: Literal["loss", "bias", "none"] = "loss"
     """What keeps the load even: a term in the loss, or a bias on the choice."""
     balance_weight: float = Field(default=0.01, ge=0)
@@ -71,6 +100,10 @@ class ExpertsConfig(Section):
     """The tokens that an expert takes in its first product, as a multiple of the mean load. The rest follow."""
     exchange_capacity: MayChange[float] = Field(default=1.25, gt=0)
     """The same for what one device sends another along `mesh.expert`."""
+
+    @property
+    def has_constant_gate(self) -> bool:
+        return self.active == 1 and self.normalize
 
     @model_validator(mode="after")
     def _enough(self) -> Self:

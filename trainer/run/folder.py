@@ -9,7 +9,8 @@ from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config import Config
-from longstride.trainer.config.loader import dump_config, load_saved_config
+from longstride.trainer.config.foreign import saved_config
+from longstride.trainer.config.loader import save_config
 from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE
 from longstride.trainer.run.recipe import RECIPE_FILE
 from longstride.trainer.run.schedule import TrainingSchedule
@@ -36,9 +37,9 @@ def refuse_foreign(run_dir: Path) -> None:
 
 
 def last_config(run_dir: Path) -> Config | None:
-    """The config of the run's last start."""
+    """What the run's last start said of the model and the data."""
     try:
-        return load_saved_config(run_dir / CONFIG_FILE)
+        return saved_config(run_dir / CONFIG_FILE)
     except InputError:
         return None
 
@@ -46,7 +47,7 @@ def last_config(run_dir: Path) -> Config | None:
 def describe_run(schedule: TrainingSchedule, step: int) -> None:
     run_dir = Path(schedule.config.run.dir)
     try:
-        durable.write_bytes(run_dir / CONFIG_FILE, (_HEADER + dump_config(schedule.config)).encode())
+        save_config(schedule.config, run_dir / CONFIG_FILE, _HEADER)
         durable.write_json(run_dir / RECIPE_FILE, {"step": step, "recipe": schedule.recipe.to_json()})
     except OSError as error:  # Each checkpoint has both too.
         log.warning("%s and %s cannot be written in %s: %s", CONFIG_FILE, RECIPE_FILE, run_dir, error)

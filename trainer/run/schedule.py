@@ -11,7 +11,7 @@ from longstride.data.sampling.recipe import Recipe, continue_recipe
 from longstride.trainer.checkpoint.cadence import crosses
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, changes
-from longstride.trainer.config.loader import validate
+from longstride.trainer.config.foreign import as_recorded
 from longstride.trainer.optimizer.schedule import learning_rate
 
 MAX_STEPS = 2**31 - 1
@@ -65,7 +65,7 @@ class TrainingSchedule:
 
     @classmethod
     def of_checkpoint(cls, items: dict[str, Any], where: str) -> "TrainingSchedule":
-        return cls(validate(Config, items["config"], f"the config of {where}"), Recipe.from_json(items["recipe"]))
+        return cls(as_recorded(items["config"], f"the config of {where}"), Recipe.from_json(items["recipe"]))
 
     def continuing(
         self, saved: "TrainingSchedule", step: int, *, accept_changes: bool
