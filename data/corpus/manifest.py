@@ -169,4 +169,4 @@ def write_corpus(
 def _encoded(text: str, tokenizer: Tokenizer | None) -> ArrayLike:
     if tokenizer is None or tokenizer.eos_id is None:
         raise InputError("Writing texts needs a tokenizer that has an end-of-text token.")
-    return np.append(tokenizer.encode(text), tokenizer.eos_id)
+    return np.concatenate([tokenizer.encode(text), [tokenizer.eos_id]])

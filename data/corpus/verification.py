@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 def verify_source(reader: SourceReader, vocab_size: int | None) -> Verdict:
-    source, records = reader.source, _records(reader)
+    source, records = reader.source, manifest_records(reader)
     limit = vocab_size or (source.tokenizer.vocab_size if source.tokenizer else None) or 2**31
 
     def verify(number: int) -> tuple[int, str | None]:
@@ -41,7 +41,7 @@ def verify_source(reader: SourceReader, vocab_size: int | None) -> Verdict:
     return Verdict(list(filter(None, problems)), sum(shard.name in records for shard in source.shards), max(largest))
 
 
-def _records(reader: SourceReader) -> dict[str, ShardRecord]:
+def manifest_records(reader: SourceReader) -> dict[str, ShardRecord]:
     store, manifests = reader.store, {}
     for folder in {posixpath.dirname(shard.name) for shard in reader.source.shards}:
         content = store.read_all(posixpath.join(folder, MANIFEST_FILE))
@@ -62,19 +62,21 @@ def _verify_shard(reader: SourceReader, number: int, record: ShardRecord | None,
     if record:
         index = reader.index(number).name
         _compare(location, digest.hexdigest(), record.sha256)
-        _compare(reader.store.location(index), _file_sha256(reader.store, index), record.index_sha256)
+        _compare(reader.store.location(index), file_sha256(reader.store, index), record.index_sha256)
     if record and record.mask_sha256 and (mask := shard.mask):
-        _compare(reader.store.location(mask.name), _file_sha256(reader.store, mask.name), record.mask_sha256)
+        _compare(reader.store.location(mask.name), file_sha256(reader.store, mask.name), record.mask_sha256)
     if shard.documents is not None:
         deque(reader.index(number).ends(), maxlen=0)  # Reading it through checks it.
     return largest
 
 
-def _file_sha256(store: Store, name: str) -> str:
-    entry, digest = store.entry(name), hashlib.sha256()
-    size = entry.size if entry else 0
+def file_sha256(store: Store, name: str, start: int = 0, size: int | None = None) -> str:
+    """Of the whole file, or of `size` bytes from `start`."""
+    if size is None:
+        size = entry.size if (entry := store.entry(name)) else 0
+    digest = hashlib.sha256()
     for offset in range(0, size, _CHUNK_BYTES):
-        digest.update(store.read(name, offset, min(_CHUNK_BYTES, size - offset)))
+        digest.update(store.read(name, start + offset, min(_CHUNK_BYTES, size - offset)))
     return digest.hexdigest()
 
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from longstride.data.base.storage import Folder
 from longstride.data.corpus.source import Source
 from longstride.data.formats.shard import Shard
 from longstride.data.prepare.job import DROPPED_FOLDER, SPLITS
+from longstride.data.prepare.retired import retired_source
 from longstride.data.prepare.tables import PROVENANCE_SUFFIX, Row, check_version
 from longstride.data.sampling.recipe import Recipe
 
@@ -28,10 +29,10 @@ def trace_step(recipe: Recipe, sources: Mapping[str, Source], step: int, row: in
     if row is not None and not 0 <= row < batch_size:
         raise InputError(f"Step {step:,} has rows 0 to {batch_size - 1}, and no row {row}.")
     numbers = range(batch_size) if row is None else [row]
-    rows = []
+    sources, rows = _with_retired(recipe, sources, recipe.phase_at(step).windows), []
     for number, read in zip(numbers, recipe.rows(step, numbers), strict=True):
         if read.source not in sources:
-            raise InputError(f"Step {step:,} read the source {read.source}, which the config no longer names.")
+            raise lost_source(read.source)
         source = sources[read.source]
         shard, offset = source.locate(read.start)
         place = {"source": read.source, "epoch": read.epoch, "shard": source.shards[shard].name, "offset": offset}
@@ -42,13 +43,21 @@ def trace_step(recipe: Recipe, sources: Mapping[str, Source], step: int, row: in
 
 
 def trace_document(recipe: Recipe, sources: Mapping[str, Source], name: str, last_step: int) -> dict[str, Any]:
-    """The steps that read a document's text, under whichever id. `name` is an id, a URL, or a SHA-256 or its start."""
+    """The steps that read a document's text, under whichever id. `name` is an id, a URL, or a SHA-256 or its start.
+
+    The answer is incomplete if `lost` names a source.
+    """
+    read = recipe.stocks_read(last_step)
+    sources = _with_retired(recipe, sources, read)
+    lost = [key for key in read if key not in sources]
     left_out = [row for table in _left_out_tables(sources) for row in _left_out(*table, name)]
     found = _find_everywhere(sources, name, {row["sha256"] for row in left_out})
     if found:  # The same text may also be there under another id.
         found = _find_everywhere(sources, name, {row["sha256"] for _, _, row in found})
-    untraceable = [key for key in recipe.stocks if key not in sources or not _has_provenance(sources[key])]
+    untraceable = [key for key, source in sources.items() if not _has_provenance(source)]
     if not found and not left_out:
+        if lost:
+            raise lost_source(lost[0])
         without = f" These sources have no provenance: {', '.join(untraceable)}." if untraceable else ""
         raise InputError(f"No document has the id, URL or SHA-256 {name[:200]!r}.{without}")
     documents: list[Row] = []
@@ -64,7 +73,20 @@ def trace_document(recipe: Recipe, sources: Mapping[str, Source], name: str, las
         "documents": documents,
         "left_out": left_out,
         "untraceable": untraceable,
+        "lost": lost,
     }
+
+
+def lost_source(name: str) -> InputError:
+    return InputError(
+        f"The run has read the source {name}, which its config no longer names, and which is not in a local folder "
+        f"where the run last saw it. Its documents cannot be traced until you add data.sources.{name}.path=PATH."
+    )
+
+
+def _with_retired(recipe: Recipe, sources: Mapping[str, Source], names: Iterable[str]) -> dict[str, Source]:
+    retired = {name: retired_source(name, recipe.stocks[name]) for name in names if name not in sources}
+    return {name: source for name, source in retired.items() if source} | dict(sources)
 
 
 def _documents_between(source: Source, first: int, stop: int) -> list[Row] | None:

@@ -8,6 +8,19 @@ from longstride.data.base.errors import InputError
 from longstride.data.corpus.source import LossRule, Source
 from longstride.data.corpus.tokenizer import canonical_identity
 
+REMOTE = "remote:"
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """Where a source was and what its files were, when a job last opened it. It has no part in deciding the batches."""
+
+    root: str
+    """A folder, or `REMOTE` and a hash of a URL."""
+    stamps: tuple[str, ...]
+    checksums: tuple[str, ...]
+    """For each shard, those of its tokens, index and mask, joined by slashes. Empty where they are not known."""
+
 
 @dataclass(frozen=True)
 class ShardIdentity:
@@ -37,12 +50,20 @@ class SourceIdentity:
     """Its identity, where that is known."""
     bos_id: int | None = field(default=None, compare=False)
     loss: LossRule | None = None
+    files: SourceFiles | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, source: Source) -> Self:
         marks = tuple(ShardIdentity(s.tokens, s.sample, s.name, s.documents, s.sha256) for s in source.shards)
         tokenizer = source.tokenizer.identity if source.tokenizer else None
         return cls(source.tokens, marks, source.boundary_rule, tokenizer, source.bos_id, source.loss_rule)
+
+    def files_fit(self) -> bool:
+        """Whether its record of files, which may come from a damaged file, is one of these shards."""
+        return self.files is None or (
+            len(self.files.stamps) == len(self.files.checksums) == len(self.shards)
+            and all(not checksums or checksums.count("/") == 2 for checksums in self.files.checksums)
+        )
 
     def windows(self, seq_len: int) -> int:
         return (self.tokens - 1) // seq_len

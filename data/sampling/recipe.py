@@ -41,7 +41,7 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """It holds no path, so a corpus that has moved gives the same recipe."""
+    """A corpus that has moved gives an equal recipe."""
 
     stocks: dict[str, SourceIdentity]
     schedule: Schedule
@@ -105,6 +105,10 @@ class Recipe:
         epochs = self.phase_at(step).epochs_after(step)
         return {name: Drawn(tokens[name], float(epochs.get(name, 0))) for name in self.stocks}
 
+    def stocks_read(self, step: int) -> dict[str, SourceIdentity]:
+        """The sources that have had a weight in any of the first `step` steps."""
+        return {name: self.stocks[name] for phase, _ in self.stretches(step) for name in phase.settings.weights}
+
     def check_epochs(self, last_step: int) -> None:
         for name, drawn in self.drawn(last_step).items():
             if drawn.epochs > (limit := self.schedule.max_epochs.get(name, drawn.epochs)):
@@ -112,7 +116,7 @@ class Recipe:
                 raise InputError(
                     f"By step {last_step:,} source {name} would be read for {drawn.epochs:.6g} epochs, and its "
                     f"max_epochs is {limit:g}; the run could go up to step {within:,}."
-                    "\nLower its weight, shorten the run or raise the limit. See: longstride data plan"
+                    "\nLower its weight, shorten the run or state a higher limit. See: longstride data plan"
                 )
 
     def skipping(self, after_step: int, steps: int) -> "Recipe":
@@ -120,10 +124,9 @@ class Recipe:
         return replace(self, jumps=(*self.jumps, Jump(after_step, steps)))._laid_out_after(after_step)
 
     def to_json(self) -> dict[str, Any]:
-        """A source's `bos_id` and `loss` are written only where it has them, and `start` only for a stage."""
-        absent = {
-            name: {key for key in ("bos_id", "loss") if getattr(s, key) is None} for name, s in self.stocks.items()
-        }
+        """A source's `bos_id`, `loss` and `files` are written only where it has them, and `start` only for a stage."""
+        optional = ("bos_id", "loss", "files")
+        absent = {name: {key for key in optional if getattr(s, key) is None} for name, s in self.stocks.items()}
         left_out: Any = {"stocks": absent, "schedule": set() if self.stage_start else {"start"}}
         versions = {"version": 2 if self.stage_start else 1, "order_version": ORDER_VERSION}
         return versions | dict(_adapter().dump_python(self, mode="json", exclude=left_out))
@@ -142,7 +145,7 @@ class Recipe:
         starts = [phase.first_step for phase in recipe.phases]
         if starts[:1] != [1] or starts != sorted(starts) or not all(p.is_sound(recipe.stocks) for p in recipe.phases):
             raise InputError("The data recipe is damaged at phases.")
-        if not all(0 <= stock.tokens < LARGEST for stock in recipe.stocks.values()):
+        if not all(0 <= stock.tokens < LARGEST and stock.files_fit() for stock in recipe.stocks.values()):
             raise InputError("The data recipe is damaged at stocks.")
         return recipe
 
@@ -169,11 +172,14 @@ def continue_recipe(
     """The recipe of a run that resumes after `step`. The config is free to change only what comes later.
 
     A stage's config says nothing of the steps before the stage. `new_stage` begins one here.
+    A source's limit on epochs holds until the config states another.
     """
     start = step if new_stage else saved.stage_start
-    wanted = replace(wanted, schedule=wanted.schedule.begun_after(start, saved.tokens_after(start)))
+    limits = {name: limit for name, limit in saved.schedule.max_epochs.items() if name in wanted.stocks}
+    schedule = replace(wanted.schedule, max_epochs=limits | wanted.schedule.max_epochs)
+    wanted = replace(wanted, schedule=schedule.begun_after(start, saved.tokens_after(start)))
     saved = replace(saved, schedule=wanted.schedule) if new_stage else saved
-    read = {name: saved.stocks[name] for phase, _ in saved.stretches(step) for name in phase.settings.weights}
+    read = saved.stocks_read(step)
     check_unchanged(read, wanted.stocks)
     if differences := _differences(saved, wanted, step, read):
         listed = "".join(f"\n  {difference}" for difference in differences)
@@ -184,30 +190,21 @@ def continue_recipe(
                 f"or pass --accept-changes to apply it from step {step + 1} on."
             )
         log.warning("The data changes from step %d on; earlier steps stay as they were:%s", step + 1, listed)
-    stocks = {name: _with_loss_rule(name, stock, saved, step, accept_changes) for name, stock in wanted.stocks.items()}
+    stocks = {name: _with_loss_rule(name, stock, read.get(name), step) for name, stock in wanted.stocks.items()}
     return replace(saved, stocks=read | stocks, schedule=wanted.schedule)._laid_out_after(step)
 
 
-def _with_loss_rule(name: str, stock: SourceIdentity, saved: Recipe, step: int, accept_changes: bool) -> SourceIdentity:
-    """A run that began without a source's loss rule goes on without it, until it is asked for."""
-    before = saved.stocks.get(name)
-    if before is None or before.change_to(stock):
+def _with_loss_rule(name: str, stock: SourceIdentity, before: SourceIdentity | None, step: int) -> SourceIdentity:
+    """A loss rule that a source has gained holds from the next step on, so that earlier steps replay as they went."""
+    if before is None:
         return stock
-    if stock == before or not accept_changes:
+    if stock == before:
         stock = replace(stock, bos_id=before.bos_id)
     if stock.loss is None:
         return stock
-    if before.loss:
-        return replace(stock, loss=replace(stock.loss, first_step=before.loss.first_step))
-    if accept_changes:
+    if before.loss is None:
         log.warning("From step %d on, source %s is trained on with %s.", step + 1, name, stock.loss)
-        return replace(stock, loss=replace(stock.loss, first_step=step + 1))
-    if stock.loss.masks or saved.phase_at(step + 1).settings.packing.mask_loss:
-        log.warning(
-            f"This run keeps the loss mask that it began with. A new one would train on source {name} with "
-            f"{stock.loss}. To do so from the next step on, pass --accept-changes."
-        )
-    return replace(stock, loss=None)
+    return replace(stock, loss=replace(stock.loss, first_step=before.loss.first_step if before.loss else step + 1))
 
 
 def _differences(saved: Recipe, wanted: Recipe, step: int, read: dict[str, SourceIdentity]) -> list[str]:
@@ -228,8 +225,10 @@ def _differences(saved: Recipe, wanted: Recipe, step: int, read: dict[str, Sourc
             if stock.boundaries != wanted.stocks.get(name, stock).boundaries
         ]
     for name, stock in read.items():
-        if stock.loss and stock.loss != (now := wanted.stocks.get(name, stock).loss):
-            differences.append(f"loss mask of {name}: {stock.loss} -> {now or 'by boundaries alone'}")
+        # A recipe that records neither a rule nor files may be from before there were loss rules.
+        if (stock.loss or stock.files) and stock.loss != (now := wanted.stocks.get(name, stock).loss):
+            plain = "by boundaries alone"
+            differences.append(f"loss mask of {name}: {stock.loss or plain} -> {now or plain}")
     return differences
 
 

@@ -10,11 +10,16 @@ from longstride.data.packing import Windows
 from longstride.data.sampling.mixture import shares
 from longstride.data.sampling.phase import Phase, Row
 from longstride.data.sampling.recipe import Recipe
+from longstride.data.sampling.repeats import read_again
 from longstride.data.sampling.step_reader import StepReader
 
 
 def plan_report(recipe: Recipe, last_step: int) -> dict[str, Any]:
-    phases = [_phase_report(recipe, phase, last) for phase, last in recipe.stretches(last_step)]
+    repeats = list(read_again(recipe, last_step))
+    phases = [
+        _phase_report(recipe, phase, last, again)
+        for (phase, last), again in zip(recipe.stretches(last_step), repeats, strict=True)
+    ]
     tokens = recipe.tokens_after(last_step)
     asked: Counter[str] = Counter()
     for phase in phases:
@@ -26,6 +31,7 @@ def plan_report(recipe: Recipe, last_step: int) -> dict[str, Any]:
             "share": drawn.tokens / tokens,
             "tokens_drawn": drawn.tokens,
             "epochs": drawn.epochs,
+            "read_again": sum(again.get(name, 0.0) for again in repeats),
             "max_epochs": recipe.schedule.max_epochs.get(name),
         }
         for name, drawn in recipe.drawn(last_step).items()
@@ -35,7 +41,7 @@ def plan_report(recipe: Recipe, last_step: int) -> dict[str, Any]:
     return {"steps": last_step, "tokens": tokens, "sources": sources, "phases": phases, "skips": skips}
 
 
-def _phase_report(recipe: Recipe, phase: Phase, last_step: int) -> dict[str, Any]:
+def _phase_report(recipe: Recipe, phase: Phase, last_step: int, again: dict[str, float]) -> dict[str, Any]:
     tokens, drawn = phase.tokens_after(last_step) - phase.tokens_before, phase.tokens_drawn(last_step)
     return {
         "first_step": phase.first_step,
@@ -50,6 +56,7 @@ def _phase_report(recipe: Recipe, phase: Phase, last_step: int) -> dict[str, Any
                 "share": drawn[name] / tokens,
                 "tokens_drawn": drawn[name],
                 "epochs": drawn[name] / (phase.windows[name] * phase.settings.seq_len),
+                "read_again": again[name],
             }
             for name, share in shares(phase.settings.weights).items()
         },

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from longstride.data.base.errors import InputError
+from longstride.data.sampling.checksums import with_files
 from longstride.data.sampling.recipe import Recipe, continue_recipe
 from support import shards
 from support.commands import call
@@ -123,25 +125,23 @@ def test_a_run_whose_masks_change_or_go_does_not_resume_unasked(tmp_path):
             continue_recipe(before, open_data(source).recipe, 5, accept_changes=False)
 
 
-def test_a_run_that_began_under_the_old_rule_keeps_it_until_asked(tmp_path, caplog):
-    opened = open_data(write_source(tmp_path, OPENED, "llmc") | {"eos_id": None, "bos_id": BOS})
-    wanted, stored = opened.recipe, opened.recipe.to_json()
-    new_rule = [as_lists(opened.batch(step)) for step in (5, 6)]
-    del stored["stocks"]["only"]["loss"], stored["stocks"]["only"]["bos_id"]
-
-    def resumed(stored, step, accept_changes):
-        opened.recipe = continue_recipe(Recipe.from_json(stored), wanted, step, accept_changes=accept_changes)
-        return json.loads(json.dumps(opened.recipe.to_json()))
-
-    assert resumed(resumed(stored, 3, False), 4, False) == stored
-    assert "keeps the loss mask that it began with" in caplog.text
-    assert_reads_as(opened, OPENED)
-    old_rule = as_lists(opened.batch(5))
-    resumed(resumed(stored, 5, True), 7, False)
-    assert [as_lists(opened.batch(step)) for step in (5, 6)] == [old_rule, new_rule[1]] != new_rule
+def test_masks_that_appear_between_two_jobs_must_be_accepted(tmp_path):
+    source = datatrove_source(tmp_path / "corpus")
+    (tmp_path / "aside").mkdir()
+    masks = [mask.rename(tmp_path / "aside" / mask.name) for mask in tmp_path.glob("corpus/*.loss")]
+    plain = open_data(source)
+    before = replace(
+        plain.recipe, stocks=with_files(plain.recipe.stocks, plain.catalog.sources, {}, accept_changes=False)
+    )
+    for mask in masks:
+        mask.rename(tmp_path / "corpus" / mask.name)
+    wanted = open_data(source).recipe
+    with pytest.raises(InputError, match="loss mask of only: by boundaries alone -> the loss masks"):
+        continue_recipe(before, wanted, 5, accept_changes=False)
+    assert continue_recipe(before, wanted, 5, accept_changes=True).stocks["only"].loss.first_step == 6
 
 
-def test_a_run_of_the_first_release_on_llmc_shards_resumes_with_its_batches_and_masks():
+def test_a_run_of_the_first_release_on_llmc_shards_scores_their_separator_from_its_next_step():
     release = Path(__file__).parents[1] / "released/0.1.0"
     stored = json.loads((release / "llmc.json").read_text())
     opened = open_data({"path": str(release / "llmc")}, vocab_size=50257)
@@ -150,9 +150,11 @@ def test_a_run_of_the_first_release_on_llmc_shards_resumes_with_its_batches_and_
         batches = {step: json.dumps(as_lists(opened.batch(int(step)))) for step in stored["batches"]}
         return {step: hashlib.sha256(batch.encode()).hexdigest()[:16] for step, batch in batches.items()}
 
-    assert hashes() != stored["batches"]
-    opened.recipe = continue_recipe(Recipe.from_json(stored["recipe"]), opened.recipe, 5, accept_changes=False)
-    assert hashes() == stored["batches"]
+    wanted, right, wrong = opened.recipe, hashes(), stored["batches"]
+    last_wrong, *later = sorted(int(step) for step in wrong if right[step] != wrong[step])
+    opened.recipe = continue_recipe(Recipe.from_json(stored["recipe"]), wanted, last_wrong, accept_changes=False)
+    opened.recipe = continue_recipe(Recipe.from_json(opened.recipe.to_json()), wanted, 99, accept_changes=False)
+    assert later and hashes() == right | {str(last_wrong): wrong[str(last_wrong)]}
 
 
 @pytest.fixture

@@ -4,8 +4,16 @@ import logging
 from typing import Any
 
 from longstride.data.base.units import format_count
-from longstride.tools.commands.train import FromOption, NewStageOption
-from longstride.tools.console import ConfigArgument, JsonOption, OverridesArgument, data_app, print_json, print_table
+from longstride.tools.commands.train import AcceptChangesOption, FromOption, NewStageOption
+from longstride.tools.console import (
+    ConfigArgument,
+    JsonOption,
+    OverridesArgument,
+    data_app,
+    print_json,
+    print_table,
+    printable,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +28,7 @@ def plan(
     overrides: OverridesArgument = None,
     branch_from: FromOption = None,
     new_stage: NewStageOption = False,
+    accept_changes: AcceptChangesOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show what a run will read, for each source and phase, and at what learning rate."""
@@ -31,7 +40,8 @@ def plan(
     from longstride.trainer.run.vocabulary import load_run_config
 
     settings = load_run_config(config, overrides or (), branch_from)
-    catalog, recipe, last_step = open_run_data(settings, Start(branch_from=branch_from, new_stage=new_stage))
+    start = Start(branch_from=branch_from, new_stage=new_stage, accept_changes=accept_changes)
+    catalog, recipe, last_step = open_run_data(settings, start)
     segments = None
     if settings.model.attention in ("auto", "cudnn"):
         segments = segment_report(recipe, catalog, settings.data, last_step, settings.model.max_documents)
@@ -83,4 +93,12 @@ def _print_sources(title: str, sources: dict[str, Any]) -> None:
         for name, source in sources.items()
     ]
     print_table(_COLUMNS, rows, title=title)
+    for name, source in sources.items():
+        if share := source["read_again"]:
+            print(
+                printable(
+                    f"{100 * share:.3g}% of the text of {name} is read twice within an epoch, and as much is never "
+                    "read in that epoch, since its order changes partway."
+                )
+            )
     print()

@@ -32,7 +32,7 @@ def trace(
     if (step is None) == (document is None) or (row if step is None else until) is not None:
         raise InputError("Give either --step N, with --row R if you like, or --document ID, with --until STEP.")
     import_extra("pyarrow", "prepare")
-    from longstride.data.prepare.trace import trace_document, trace_step
+    from longstride.data.prepare.trace import lost_source, trace_document, trace_step
 
     catalog, recipe, last_step = _open(run, overrides or [])
     if step is not None:
@@ -40,9 +40,10 @@ def trace(
             raise InputError(f"The run ends at step {last_step:,}. To look past it, add train.length='{step} steps'.")
         (print_json if as_json else _print_step)(trace_step(recipe, catalog.sources, step, row))
     elif document is not None:
-        (print_json if as_json else _print_document)(
-            trace_document(recipe, catalog.sources, document, until or last_step)
-        )
+        report = trace_document(recipe, catalog.sources, document, until or last_step)
+        (print_json if as_json else _print_document)(report)
+        if report["lost"]:
+            raise lost_source(report["lost"][0])
 
 
 def _open(run: str, overrides: list[str]) -> "RunData":
@@ -91,6 +92,7 @@ def _print_document(report: dict[str, Any]) -> None:
             ("read by", ", ".join(reads[:_READS_SHOWN]) + more or "no step"),
         ]
         print_table(["", ""], lines, f"In the source {document['data_source']}")
-    print(f"Its text is read by {len(report['steps']):,} of the steps 1 to {report['last_step']:,}.")
+    bound = "at least " if report["lost"] or report["untraceable"] else ""
+    print(f"Its text is read by {bound}{len(report['steps']):,} of the steps 1 to {report['last_step']:,}.")
     if report["untraceable"]:
         print(printable(f"Not searched, for lack of provenance: {', '.join(report['untraceable'])}."))

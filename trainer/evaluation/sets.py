@@ -46,6 +46,12 @@ def open_sets(config: Config, trained_on: TrainedOn) -> Catalog:
     return Catalog(sets)
 
 
+def check_sets_held_out(config: Config, stocks: Mapping[str, SourceIdentity]) -> None:
+    """Against sources that the weights have read, and that the config need not name."""
+    for name, source in config.eval.sets.items() if stocks and config.eval.enabled else ():
+        check_held_out(open_source(name, source.model_copy(update={"tokenizer": None})), stocks)
+
+
 def check_held_out(source: Source, stocks: Mapping[str, SourceIdentity]) -> None:
     """Shards are told by their content, so a link or a copy under another name is found too."""
     trained: dict[ShardIdentity, list[tuple[str, ShardIdentity]]] = {}

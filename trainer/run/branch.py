@@ -1,6 +1,7 @@
 """A run that begins at another's checkpoint: a branch, a new stage, or new training of its weights. Imports no JAX."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from longstride.data.base.errors import FaultError, InputError, LongstrideError
 from longstride.data.base.schema import resolve_location
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe, continue_recipe
+from longstride.data.sampling.repeats import read_again
 from longstride.trainer.checkpoint.lineage import Lineage
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.stored import StoredStep
@@ -16,8 +18,10 @@ from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, changes, differences
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.evaluation.sets import check_sets_held_out
 from longstride.trainer.run.outcome import Start
 from longstride.trainer.run.schedule import TrainingSchedule
+from longstride.trainer.run.stage import check_stage
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +61,7 @@ def check_has_state(stored: StoredStep) -> None:
 
 
 def check_branch(stored: StoredStep, config: Config, start: Start) -> TrainingSchedule:
-    """Refuses a branch that would train nothing, and returns the parent's schedule."""
+    """Refuses a branch that would train nothing or that forgets its parent, and returns the parent's schedule."""
     check_has_state(stored)
     saved = TrainingSchedule.of_checkpoint({name: stored.item(name) for name in ("config", "recipe")}, stored.location)
     problem = f"A branch from step {stored.step:,} would train nothing"
@@ -68,6 +72,9 @@ def check_branch(stored: StoredStep, config: Config, start: Start) -> TrainingSc
         )
     if start.stop_at is not None and start.stop_at <= stored.step:
         raise InputError(f"{problem} with --stop-at {start.stop_at}. Step numbers go on from the parent's.")
+    if start.new_stage and not start.accept_changes:
+        check_stage(saved, config, stored.step)
+    check_sets_held_out(config, saved.recipe.stocks_read(stored.step))
     return saved
 
 
@@ -80,23 +87,35 @@ def branch_schedule(
     found = [change for change in changes(before, after) if change.key != "run.dir"]
     if (rate := schedule.lr(step + 1)) != saved.lr(step + 1):
         found.append(Change(f"the learning rate of step {step + 1}", saved.lr(step + 1), rate))
-    if new_stage:
-        for key in ("ramp", "phases"):
-            if getattr(after.data, key) and getattr(after.data, key) == getattr(before.data, key):
-                log.warning("data.%s is the parent's, and begins again with the stage. Unset it if it should not.", key)
-    elif after.optimizer.warmup != before.optimizer.warmup and recipe.last_step(after.optimizer.warmup) <= step:
+    warm_up_changed = after.optimizer.warmup != before.optimizer.warmup
+    if warm_up_changed and not new_stage and recipe.last_step(after.optimizer.warmup) <= step:
         log.warning("optimizer.warmup is over by step %d. To warm up from there, branch with --new-stage.", step)
+    _warn_of_repeats(schedule, step)
     return schedule, found
 
 
+def _warn_of_repeats(schedule: TrainingSchedule, step: int) -> None:
+    recipe, total = schedule.recipe, Counter[str]()
+    for (_, last), again in zip(
+        recipe.stretches(schedule.total_steps), read_again(recipe, schedule.total_steps), strict=True
+    ):
+        total.update(again if last > step else {})
+    for name, share in (+total).items():
+        log.warning(f"Source {name} gets a new order in mid-epoch: {100 * share:.3g}% of its text will be read twice.")
+
+
 def warn_of_initial_weights(weights: StoredStep, schedule: TrainingSchedule) -> None:
-    """Warns if they fit in shape but were trained with other model settings, or on data that will be read again."""
+    """Warns if they fit in shape but were trained with other model settings, or on data that will be read again.
+
+    Refuses a validation set that they were trained on.
+    """
     theirs = validate(ModelConfig, weights.item("config")["model"], weights.location)
     for change in differences(theirs.architecture(), schedule.config.model.architecture()):
         log.warning("The initial weights were trained with another model.%s", change)
     if "recipe" not in weights.item_hashes:
         return
     past, coming = Recipe.from_json(weights.item("recipe")), schedule.recipe
+    check_sets_held_out(schedule.config, past.stocks_read(weights.step))
     read = [(past.stocks[name], drawn.epochs) for name, drawn in past.drawn(weights.step).items() if drawn.tokens]
     for name, drawn in coming.drawn(schedule.total_steps).items():
         if drawn.tokens and (epochs := sum(e for stock, e in read if not stock.change_to(coming.stocks[name]))):

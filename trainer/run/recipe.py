@@ -2,14 +2,17 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from longstride.data.base.errors import InputError
 from longstride.data.corpus.catalog import Catalog, open_catalog
+from longstride.data.sampling.checksums import with_files
 from longstride.data.sampling.recipe import Recipe, build_recipe, continue_recipe
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config
+from longstride.trainer.evaluation.sets import check_sets_held_out
 from longstride.trainer.run.branch import branch_schedule, check_branch
 from longstride.trainer.run.outcome import Start
 from longstride.trainer.run.schedule import TrainingSchedule
@@ -31,7 +34,7 @@ def open_run_data(config: Config, start: Start | None = None) -> RunData:
     if saved := read_recipe(Path(config.run.dir)):
         step, history = saved
         try:
-            recipe = continue_recipe(history, recipe, step, accept_changes=False)
+            recipe = continue_recipe(history, recipe, step, accept_changes=bool(start and start.accept_changes))
         except InputError as error:
             reason = str(error).rpartition("\n")[0] or error
             log.warning("This is for a new run, since the one in %s differs. %s", config.run.dir, reason)
@@ -42,6 +45,24 @@ def open_run_data(config: Config, start: Start | None = None) -> RunData:
         parent, wanted = check_branch(stored, config, start), TrainingSchedule(config, recipe)
         recipe = branch_schedule(parent, wanted, stored.step, new_stage=start.new_stage)[0].recipe
     return RunData(catalog, recipe, recipe.last_step(config.train.length))
+
+
+def with_corpus_checked(
+    schedule: TrainingSchedule, catalog: Catalog, saved: Recipe | None, step: int, *, accept_changes: bool
+) -> TrainingSchedule:
+    """Holds the corpus against what the `step` steps of `saved` have read, and records its files. For the leader."""
+    recipe, read = schedule.recipe, saved.stocks_read(step) if saved else {}
+    retired = {name: stock for name, stock in read.items() if name not in catalog.sources}
+    check_sets_held_out(schedule.config, retired)  # The evaluator checks against the config's own sources.
+    old_names = {stock.shards: name for name, stock in retired.items()}
+    for name in recipe.stocks_read(schedule.total_steps).keys() - (saved.stocks if saved else ()):
+        if (old := old_names.get(recipe.stocks[name].shards)) and not accept_changes:
+            raise InputError(
+                f"Source {name} holds the tokens that this run has read as {old}. Under a new name they would be read "
+                f"again from the start, with their epochs counted from 0.\nCall it {old}, or pass --accept-changes."
+            )
+    stocks = with_files(recipe.stocks, catalog.sources, read, accept_changes=accept_changes)
+    return replace(schedule, recipe=replace(recipe, stocks=stocks))
 
 
 def read_recipe(run_dir: Path) -> tuple[int, Recipe] | None:

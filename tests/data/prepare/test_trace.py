@@ -12,8 +12,10 @@ from longstride.data.base import durable
 from longstride.data.corpus.manifest import write_corpus
 from longstride.data.pipeline import Loader
 from longstride.data.prepare import tables
+from longstride.data.sampling.recipe import continue_recipe
 from longstride.trainer.config.loader import dump_config, load_config
-from longstride.trainer.run.recipe import RECIPE_FILE, open_run_data
+from longstride.trainer.run.recipe import RECIPE_FILE, open_run_data, with_corpus_checked
+from longstride.trainer.run.schedule import TrainingSchedule
 from support.commands import call
 from support.texts import prepare_records, prose, rows_of
 
@@ -137,3 +139,41 @@ def test_bad_questions_and_bad_tables_are_refused(config, tmp_path):
     assert "provenance format 2" in call("data", "trace", *question).expect(2).err
     path.write_bytes(b"PAR1")
     assert "cannot be read" in call("data", "trace", *question).expect(2).err
+
+
+@pytest.fixture
+def replaced(config, tmp_path):
+    """A run that read a copy of source a for 6 steps, and then only b. Also the steps that read a document of a."""
+    copy = shutil.copytree(config.parent / "a/out/train", tmp_path / "a")
+    before = load_config(config, [f"data.sources.a.path={copy}"])
+    after = before.model_copy(
+        update={"data": before.data.model_copy(update={"sources": {"b": before.data.sources["b"]}})}
+    )
+    catalog, recipe, _ = open_run_data(before)
+    recipe = with_corpus_checked(TrainingSchedule(before, recipe), catalog, None, 0, accept_changes=False).recipe
+    recipe = continue_recipe(recipe, open_run_data(after).recipe, 6, accept_changes=True)
+    (tmp_path / "config.yaml").write_text(dump_config(after))
+    durable.write_json(tmp_path / RECIPE_FILE, {"step": 6, "recipe": recipe.to_json()})
+    steps = trace(config, "--document", "a5", "--until", 6)["steps"]
+    assert steps
+    return tmp_path, steps
+
+
+def test_a_replaced_source_is_traced_even_when_its_tokens_have_been_deleted(config, replaced):
+    run, steps = replaced
+    for shard in (run / "a").glob("*.bin"):
+        shard.unlink()
+    assert trace(run, "--document", "a5")["steps"] == steps
+    assert trace(run, "--step", 2) == trace(config, "--step", 2)
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_a_replaced_source_that_is_lost_gives_no_answer_until_it_is_named(config, replaced, overwritten):
+    run, steps = replaced
+    (run / "a").rename(run / "moved")
+    if overwritten:
+        shutil.copytree(config.parent / "b/out/train", run / "a")
+    for question in (("--document", "a5"), ("--document", "b16"), ("--step", 2)):
+        assert "data.sources.a.path=PATH" in call("data", "trace", run, *question).expect(2).err
+    assert trace(run, f"data.sources.a.path={run / 'moved'}", "--document", "a5")["steps"] == steps
+    assert trace(run, "--step", 7)["rows"]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from longstride.data.base.errors import InputError
 from longstride.data.base.units import Span
 from longstride.data.sampling.recipe import Recipe, continue_recipe
+from longstride.data.sampling.reports import plan_report
 from support.shards import paper_recipe
 
 AB = {"a": 1, "b": 1}
@@ -248,3 +249,38 @@ def test_a_stage_may_not_change_what_it_has_itself_read():
         resumed(stage, paper_recipe(AB), 23)
     later = resumed(stage, paper_recipe({"a": 1, "b": 0}, phases=[{"after": "3 steps", "weights": {"b": 1}}]), 23)
     assert rows(later, 1, 23) == rows(stage, 1, 23) and rows(later, 24, 24, "b")
+
+
+@pytest.mark.parametrize("go_on", [resumed, staged])
+def test_a_limit_on_epochs_holds_until_another_is_stated(go_on):
+    stocks = {"a": 10**6, "b": 201}
+    saved = paper_recipe(AB, tokens=stocks, max_epochs=2)
+    with pytest.raises(InputError, match="max_epochs is 2"):
+        go_on(saved, paper_recipe(AB, tokens=stocks), 10).check_epochs(21)
+    go_on(saved, paper_recipe(AB, tokens=stocks, max_epochs=3), 10).check_epochs(21)
+
+
+@pytest.mark.parametrize(
+    ("phases", "seed", "last_step", "expected"),
+    [
+        ([], 0, 250, 0),
+        ([(50, 20)], 0, 75, 0.25),
+        ([(100, 20)], 0, 175, 0),
+        ([(20, 20), (30, 10)], 0, 90, 0.16),
+        ([(20, 20), (30, 40)], 0, 45, 0.256),
+        ([], 1, 100, 0.21),
+    ],
+)
+def test_the_plan_gives_the_share_that_a_new_order_reads_twice(phases, seed, last_step, expected):
+    """An epoch is 100 steps at a length of 10, and the seed changes after 30."""
+    tokens, sizes = 40_001, {"tokens": 40_001, "batch_size": 40}
+    recipe = paper_recipe({"a": 1}, **sizes, phases=[{"after": f"{n} steps", "seq_len": s} for n, s in phases])
+    recipe = staged(recipe, paper_recipe({"a": 1}, **sizes, seed=seed), 30) if seed else recipe
+    unread = set(range(tokens - 1))
+    for step in range(1, last_step + 1):
+        for row in (row for row in recipe.rows(step) if row.epoch == 0):
+            unread.difference_update(range(row.start, row.start + recipe.shape(step)[1]))
+    plan = plan_report(recipe, last_step)
+    assert plan["sources"]["a"]["read_again"] == pytest.approx(expected)
+    assert plan["phases"][0]["sources"]["a"]["read_again"] == 0
+    assert len(unread) / tokens == pytest.approx(expected, abs=0.015)

@@ -1,0 +1,33 @@
+"""The sources that a run has read and that its config no longer names, as far as tracing needs them."""
+
+import posixpath
+
+from longstride.data.base.storage import Folder
+from longstride.data.corpus.manifest import parse_manifest
+from longstride.data.corpus.source import Source
+from longstride.data.formats.listing import MANIFEST_FILE
+from longstride.data.formats.shard import Shard
+from longstride.data.prepare.tables import PROVENANCE_SUFFIX
+from longstride.data.sampling.identity import REMOTE, SourceIdentity
+
+
+def retired_source(name: str, stock: SourceIdentity) -> Source | None:
+    """From the run's record of it, or None if that place no longer holds it.
+
+    Its tokens may have been deleted: the manifest and the provenance are enough. No URL is opened on a record's word.
+    """
+    if stock.files is None or stock.files.root.startswith(REMOTE) or not (root := Folder(stock.files.root)).is_local:
+        return None
+    checksums: dict[str, str] = {}
+    for folder in {posixpath.dirname(shard.name) for shard in stock.shards}:
+        inside = root / folder
+        if inside.has(MANIFEST_FILE) and (manifest := parse_manifest(inside.read(MANIFEST_FILE), inside.location)):
+            checksums |= {posixpath.join(folder, record.name): record.sha256 for record in manifest.shards}
+    for shard in stock.shards:
+        if root.has(posixpath.splitext(shard.name)[0] + PROVENANCE_SUFFIX):
+            if checksums.get(shard.name) != shard.sha256:
+                return None
+        elif not root.has(shard.name):
+            return None
+    shards = tuple(Shard(s.name, 0, 0, s.tokens, s.documents, None, s.sample, s.sha256, "") for s in stock.shards)
+    return Source(name, root.location, {}, "", "", shards, None, None, False, None)
