@@ -16,6 +16,7 @@ from longstride.data.base.schema import (
     Positive,
     Seconds,
     Section,
+    Size,
     StorageOptions,
 )
 
@@ -72,20 +73,20 @@ class PhaseConfig(Section):
     """The steps or tokens after which it begins."""
     weights: dict[str, Weight] = {}
     """New weights, by source."""
-    batch_size: Positive | None = None
+    batch_size: Size | None = None
     """In place of `train.batch_size`."""
-    seq_len: Positive | None = Field(default=None, le=MAX_SEQ_LEN)
+    seq_len: Size | None = Field(default=None, le=MAX_SEQ_LEN)
     """In place of `data.seq_len`."""
 
 
 class RampConfig(Section):
     """The batch size grows from `start` to `train.batch_size` in equal increments."""
 
-    start: Positive
+    start: Size
     """The first batch size."""
     over: Length
     """The steps or tokens until the full size."""
-    increment: Positive | None = None
+    increment: Size | None = None
     """By default, `start`."""
 
 
@@ -114,7 +115,7 @@ class CacheConfig(Section):
 
 
 class DataConfig(Section):
-    seq_len: ByEffect[Positive] = Field(default=256, le=MAX_SEQ_LEN)
+    seq_len: ByEffect[Size] = Field(default=256, le=MAX_SEQ_LEN)
     """Tokens in a row."""
     packing: ByEffect[Literal["document", "stream"]] = "document"
     """`document` keeps attention, positions and the loss within each document. `stream` ignores their ends."""

@@ -127,7 +127,10 @@ def _check_range(source: Source, vocab_size: int | None) -> None:
     room, tokenizer = int(np.iinfo(source.dtype).max) + 1, source.tokenizer
     needs = [(f"its {source.separator}", source.separator.id + 1)] if source.separator else []
     if tokenizer and tokenizer.vocab_size:
-        needs.append((f"its tokenizer, {tokenizer.name},", tokenizer.vocab_size))
+        size = tokenizer.vocab_size
+        if size > min(room, vocab_size or room) and (loaded := source.load_tokenizer()):
+            size = loaded.needed_vocab_size
+        needs.append((f"its tokenizer, {tokenizer.name},", size))
     elif vocab_size is not None and vocab_size > room:
         log.warning(
             "Source %s holds %s tokens, too narrow for model.vocab_size (%d). If its tokenizer is the model's, its "

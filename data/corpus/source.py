@@ -58,6 +58,8 @@ class Source:
     eos_id: int | None = None
     ends_at_bos: bool = False
     """Only the next document's BOS shows that a document has ended."""
+    in_text: tuple[int, ...] | None = None
+    """Its tokenizer's BOS or EOS, where they stand within documents, as those that mark a chat's turns do."""
     row_length: int | None = None
     """The rows that it was packed into. An EOS that follows an EOS is then padding."""
     listed: int = field(default=0, compare=False)

@@ -50,13 +50,16 @@ class SourceIdentity:
     """Its identity, where that is known."""
     bos_id: int | None = field(default=None, compare=False)
     loss: LossRule | None = None
+    in_text: tuple[int, ...] | None = field(default=None, compare=False)
     files: SourceFiles | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, source: Source) -> Self:
         marks = tuple(ShardIdentity(s.tokens, s.sample, s.name, s.documents, s.sha256) for s in source.shards)
         tokenizer = source.tokenizer.identity if source.tokenizer else None
-        return cls(source.tokens, marks, source.boundary_rule, tokenizer, source.bos_id, source.loss_rule)
+        return cls(
+            source.tokens, marks, source.boundary_rule, tokenizer, source.bos_id, source.loss_rule, source.in_text
+        )
 
     def files_fit(self) -> bool:
         """Whether its record of files, which may come from a damaged file, is one of these shards."""

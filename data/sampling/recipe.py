@@ -124,8 +124,8 @@ class Recipe:
         return replace(self, jumps=(*self.jumps, Jump(after_step, steps)))._laid_out_after(after_step)
 
     def to_json(self) -> dict[str, Any]:
-        """A source's `bos_id`, `loss` and `files` are written only where it has them, and `start` only for a stage."""
-        optional = ("bos_id", "loss", "files")
+        """A source's optional fields are written only where it has them, and `start` only for a stage."""
+        optional = ("bos_id", "loss", "in_text", "files")
         absent = {name: {key for key in optional if getattr(s, key) is None} for name, s in self.stocks.items()}
         left_out: Any = {"stocks": absent, "schedule": set() if self.stage_start else {"start"}}
         versions = {"version": 2 if self.stage_start else 1, "order_version": ORDER_VERSION}

@@ -50,7 +50,7 @@ def _open(run: str, overrides: list[str]) -> "RunData":
     """A run folder answers by the recipe that it recorded, and only over the corpus that it read."""
     from longstride.data.corpus.catalog import open_catalog
     from longstride.data.sampling.identity import SourceIdentity, check_unchanged
-    from longstride.trainer.config.loader import load_saved_config
+    from longstride.trainer.config.foreign import saved_config
     from longstride.trainer.run.folder import CONFIG_FILE
     from longstride.trainer.run.recipe import RunData, open_run_data, read_recipe
     from longstride.trainer.run.vocabulary import load_run_config
@@ -58,7 +58,7 @@ def _open(run: str, overrides: list[str]) -> "RunData":
     recorded = read_recipe(Path(run))
     if recorded is None:
         return open_run_data(load_run_config(run, overrides))
-    config, (_, recipe) = load_saved_config(Path(run) / CONFIG_FILE, overrides), recorded
+    config, (_, recipe) = saved_config(Path(run) / CONFIG_FILE, overrides, reads="data"), recorded
     catalog = open_catalog(config.data, config.model.vocab_size)
     check_unchanged(recipe.stocks, {name: SourceIdentity.of(source) for name, source in catalog.sources.items()})
     return RunData(catalog, recipe, recipe.last_step(config.train.length))
