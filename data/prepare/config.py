@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from longstride.data.base.errors import import_extra
 from longstride.data.base.schema import Bytes, Count, Location, Positive, Section, StorageOptions
 from longstride.data.config import TokenType
 
@@ -13,10 +14,13 @@ Format = Literal["jsonl", "csv", "tsv", "parquet", "arrow", "array_record", "war
 
 
 def _encoding(name: str) -> str:
+    """Python's names, and the labels of the web."""
     try:
         "".encode(name)
         return codecs.lookup(name).name
     except LookupError:
+        if (codec := import_extra("w3lib.encoding", "prepare").resolve_encoding(name)) not in (None, "replacement"):
+            return str(codec)
         raise ValueError(f"{name!r} is not a text encoding. Write it like utf-8, cp1252 or gb18030") from None
 
 

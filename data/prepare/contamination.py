@@ -3,6 +3,7 @@
 datatrove's indexer takes its items from lighteval rather than from files, and loses those shorter than n words.
 """
 
+import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,12 +21,12 @@ from longstride.data.prepare.fields import lookup
 from longstride.data.prepare.inputs import InputFile, format_of, list_inputs
 from longstride.data.prepare.readers import read_records
 from longstride.data.prepare.records import Bad
-from longstride.data.prepare.words import Hashes, hash_ngrams, hash_words, lengthen, split_words
+from longstride.data.prepare.words import Hashes, hash_ngrams, hash_words, lengthen, split_words, unspaced_share
 
 log = logging.getLogger(__name__)
 
 SHORTEST_ITEM = 8
-"""Fewer words than this turn up in other texts by chance."""
+"""Fewer words than this turn up in other texts by chance. In Chinese that is twice as many characters."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class BenchmarkIndex:
     hashes: Hashes
     owners: NDArray[np.int32]
     """For each of the sorted hashes, the place in `names` of its benchmark."""
+    content: NDArray[np.str_]
+    """A SHA-256 of what the benchmarks hold."""
 
     def find(self, text: str) -> tuple[str, str] | None:
         """The name of a benchmark with which the text shares words, and those words."""
@@ -64,36 +67,47 @@ def index_benchmarks(config: ContaminationConfig, reading: InputConfig) -> Bench
     # Listed as text so that a file of any name is taken: the lines of a CSV file are items too.
     files = list_inputs(config.benchmarks, reading.model_copy(update={"format": "text"})).files
     lengths: set[int] = set()
-    found = []
+    found, plain = [], []
     for file in files:
         kind = format_of(file.name)
-        ngrams = _benchmark_ngrams(
+        ngrams, every = _benchmark_ngrams(
             file._replace(format="text" if kind in (None, "csv", "tsv") else kind), config, reading
         )
         lengths.update(ngrams)
         found.append(np.concatenate([hashes for group in ngrams.values() for hashes in group]))
+        plain += every
     hashes, first = np.unique(np.concatenate(found), return_index=True)
     owners = np.repeat(np.arange(len(files), dtype=np.int32), [len(part) for part in found])[first]
-    return BenchmarkIndex(np.array([file.name for file in files]), np.array(sorted(lengths)), hashes, owners)
+    content = np.array(hashlib.sha256(np.unique(np.concatenate(plain)).tobytes()).hexdigest())
+    return BenchmarkIndex(np.array([file.name for file in files]), np.array(sorted(lengths)), hashes, owners, content)
 
 
-def _benchmark_ngrams(file: InputFile, config: ContaminationConfig, reading: InputConfig) -> dict[int, list[Hashes]]:
+def _benchmark_ngrams(
+    file: InputFile, config: ContaminationConfig, reading: InputConfig
+) -> tuple[dict[int, list[Hashes]], list[Hashes]]:
+    """Those that are looked for, by length, and those of `config.ngram` words, by which a corpus knows the file."""
     shortest = min(SHORTEST_ITEM, config.ngram)
-    ngrams = defaultdict(list)
+    ngrams, plain = defaultdict(list), []
     too_short = 0
     for strings in _items(file, config, reading):
+        is_used = False
         # Each field alone and all of them in a row, as a page that quotes question and answer has them.
-        texts = [hash_words(split_words(text)) for text in dict.fromkeys([*strings, " ".join(strings)])]
-        usable = [words for words in texts if len(words) >= shortest]
-        too_short += not usable
-        for words in usable:
-            ngrams[min(len(words), config.ngram)].append(hash_ngrams(words, config.ngram))
+        for words in map(split_words, dict.fromkeys([*strings, " ".join(strings)])):
+            if len(words) < shortest:
+                continue
+            hashes, unspaced = hash_words(words), unspaced_share(words)
+            plain.append(hash_ngrams(hashes, config.ngram))
+            length = round(config.ngram * (1 + unspaced / 2))
+            if len(words) >= min(SHORTEST_ITEM * (1 + unspaced), length):
+                is_used = True
+                ngrams[min(len(words), length)].append(hash_ngrams(hashes, length))
+        too_short += not is_used
     if not ngrams:
         where = f" in the fields {config.fields}" if config.fields else ""
         raise InputError(f"{file.name}: this benchmark has no item of {shortest} words or more{where}.")
     if too_short:
         log.warning("%s: %d items have fewer than %d words, and are not looked for.", file.name, too_short, shortest)
-    return ngrams
+    return ngrams, plain
 
 
 def _items(file: InputFile, config: ContaminationConfig, reading: InputConfig) -> Iterator[list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from longstride.data.prepare.config import InputConfig
 from longstride.data.prepare.fields import FieldFinder
 from longstride.data.prepare.inputs import InputFile
-from longstride.data.prepare.records import UNDECODABLE, Bad, Records, too_large
+from longstride.data.prepare.records import Bad, Records, too_large, undecodable
 from longstride.data.prepare.streams import find_undecodable, open_text
 
 _MOST_TITLE_LINES = 20
@@ -46,9 +46,11 @@ def read(file: InputFile, config: InputConfig, finder: FieldFinder | None) -> Re
             if row is None:
                 return
             if any(find_undecodable(cell) is not None for cell in row):
-                yield line, UNDECODABLE
-            elif not any(cell.strip("\x1a \t") for cell in row) or row == ["```"] or _names(row, finder) == names:
-                continue  # A table from a chat ends with a fence, and files joined by `cat` repeat their header.
+                yield line, undecodable(config.encoding)
+            elif not any(cell.strip("\x1a \t") for cell in row) or _names(row, finder) == names:
+                continue  # Files joined by `cat` repeat their header.
+            elif row == ["```"]:
+                yield line, Bad("malformed", "this is a Markdown fence, and no row. Remove it")
             elif len(row) < len(names) or any(row[len(names) :]):
                 yield line, Bad("malformed", f"this row has {len(row)} cells, and the header {len(names)}. {_QUOTING}")
             else:

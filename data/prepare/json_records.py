@@ -8,16 +8,16 @@ import orjson
 
 from longstride.data.prepare.config import InputConfig
 from longstride.data.prepare.inputs import InputFile
-from longstride.data.prepare.records import UNDECODABLE, Bad, Record, Records, too_large
+from longstride.data.prepare.records import Bad, Record, Records, too_large, undecodable
 from longstride.data.prepare.streams import find_undecodable, open_text
 
 _LONGEST_ESCAPE = len(r"\u0000")
 _BLOCK = 1 << 18
 # Files joined by `cat` have marks in the middle, and DOS tools end a file with Ctrl-Z.
 _STRAY = "\ufeff\x1a"
-_GAP = re.compile(rf"(?:[\s,{_STRAY}]+|//.*\n|```\w*(?:\n|\Z))*+")
-"""What may stand between records, with the comments and Markdown fences that people leave."""
-_NOT_BY_LINE = re.compile(_GAP.pattern + r"(\[\s*[{\]/\"]|\{[ \t]*\n)")
+_GAP = re.compile(rf"[\s,{_STRAY}]*+")
+"""What may stand between records."""
+_NOT_BY_LINE = re.compile(_GAP.pattern + r"(\[\s*[{\]\"]|\{[ \t]*\n)")
 _TOO_DEEP = Bad("malformed", "a record nests at most 1,024 deep, and a number has at most 4,300 digits")
 
 
@@ -29,12 +29,12 @@ def read(file: InputFile, config: InputConfig, _: object) -> Records:
         yield from (_lines if by_line else _values)(stream, config, longest)
 
 
-def parse(line: str) -> Record | Bad:
+def parse(line: str, encoding: str = "utf-8") -> Record | Bad:
     try:
         value = orjson.loads(line)
     except orjson.JSONDecodeError:
         if find_undecodable(line) is not None:
-            return UNDECODABLE
+            return undecodable(encoding)
         try:
             value = json.loads(line)  # It also takes the NaN and the half surrogates that Python programs write.
         except json.JSONDecodeError as error:
@@ -51,7 +51,7 @@ def _lines(stream: IO[str], config: InputConfig, longest: int) -> Records:
             while (piece := stream.readline(_BLOCK)) and not piece.endswith("\n"):
                 pass
         elif content := line.strip().strip(_STRAY):
-            yield number, parse(content)
+            yield number, parse(content, config.encoding)
 
 
 def _values(stream: IO[str], config: InputConfig, longest: int) -> Records:
@@ -83,7 +83,7 @@ def _values(stream: IO[str], config: InputConfig, longest: int) -> Records:
             return
         if isinstance(value, str) and in_array and arrays == 1:  # A second array of strings makes them rows, not texts.
             value = {"text": value}
-        yield line, _as_record(value) if find_undecodable(text[at:end]) is None else UNDECODABLE
+        yield line, _as_record(value) if find_undecodable(text[at:end]) is None else undecodable(config.encoding)
         line, at = line + text.count("\n", at, end), end
 
 
@@ -94,4 +94,6 @@ def _as_record(value: Any) -> Record | Bad:
 
 
 def _invalid(error: json.JSONDecodeError, where: str) -> Bad:
-    return Bad("malformed", f"this is not valid JSON: {error.msg.removesuffix(' at')}{where}")
+    problem = f"this is not valid JSON: {error.msg.removesuffix(' at')}{where}"
+    is_remark = error.doc.startswith(("```", "//", "/*", "#"), error.pos)
+    return Bad("malformed", problem + ". Remove the comment or the Markdown fence" * is_remark)

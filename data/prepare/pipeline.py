@@ -44,7 +44,7 @@ def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig
     try:
         with space.claim(request.plan, overwrite=overwrite), runner:
             if not space.is_finished:
-                _run_stages(request, space, runner)
+                _run_stages(replace(request, version=space.begun_by), space, runner)
             space.finish()
     except OSError as error:
         raise FaultError(

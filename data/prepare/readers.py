@@ -7,11 +7,12 @@ in a log. These give a `Bad` in its place, so that the caller can stop or count 
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from longstride.data.prepare import columnar, delimited, json_records, warc
+from longstride.data.base.redaction import redact
+from longstride.data.prepare import columnar, delimited, json_records, pages, warc
 from longstride.data.prepare.config import Format, InputConfig
 from longstride.data.prepare.fields import FieldFinder
 from longstride.data.prepare.inputs import InputFile, ending_of
-from longstride.data.prepare.records import UNDECODABLE, Bad, Records, too_large
+from longstride.data.prepare.records import Bad, Records, too_large, undecodable
 from longstride.data.prepare.streams import DAMAGE, find_undecodable, open_text
 
 _USUAL_SEPARATOR = "<|endoftext|>"
@@ -26,22 +27,22 @@ def read_records(file: InputFile, config: InputConfig, finder: FieldFinder | Non
     except DAMAGE as error:
         if isinstance(error, OSError) and (error.errno or type(error).__name__ not in ("OSError", "BadGzipFile")):
             raise  # The storage failed, not the file, so skipping would lose good documents.
-        yield line + 1, Bad("damaged_file", f"the file cannot be read from here on: {str(error).rstrip('.')}")
+        yield line + 1, Bad("damaged_file", f"the file cannot be read from here on: {redact(str(error)).rstrip('.')}")
 
 
 def _texts(file: InputFile, config: InputConfig, _: FieldFinder | None) -> Records:
     """A file is one document, unless it holds the separator."""
-    separator = config.separator if file.format == "text" else None
+    separator = config.separator
     if separator == "auto":
         separator = _USUAL_SEPARATOR if ending_of(file.name) in (".txt", ".text") else None
-    with open_text(file.location, config, html=file.format == "html") as stream:
+    with open_text(file.location, config) as stream:
         line = 1
         for number, (text, lines, is_last) in enumerate(_pieces(stream, separator, config.max_document_size), 1):
             is_whole = is_last and number == 1
             if text is None:
                 yield line, too_large(config)
             elif (place := find_undecodable(text)) is not None:
-                yield line + text.count("\n", 0, place), UNDECODABLE
+                yield line + text.count("\n", 0, place), undecodable(config.encoding)
             elif (place := text.find("\0")) >= 0:
                 yield (
                     line + text.count("\n", 0, place),
@@ -84,5 +85,5 @@ _READERS: dict[Format, Callable[[InputFile, InputConfig, FieldFinder | None], Re
     "array_record": columnar.read_array_record,
     "warc": warc.read,
     "text": _texts,
-    "html": _texts,
+    "html": pages.read,
 }

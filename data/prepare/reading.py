@@ -1,5 +1,7 @@
 """The first stage: every record of a task's files becomes a row, be it a document or a problem."""
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -7,12 +9,12 @@ from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.data.prepare.config import FieldsConfig
 from longstride.data.prepare.encoding import encoder_of
-from longstride.data.prepare.fields import FieldFinder, tidy_time
+from longstride.data.prepare.fields import TOKEN_FIELDS, FieldFinder, tidy_time
 from longstride.data.prepare.inputs import InputFile
 from longstride.data.prepare.job import Job, read_json
 from longstride.data.prepare.readers import read_records
-from longstride.data.prepare.records import UNDECODABLE, Bad, Record, too_large
-from longstride.data.prepare.streams import find_undecodable
+from longstride.data.prepare.records import Bad, Record, Records, also_utf8, too_large, undecodable
+from longstride.data.prepare.streams import codec_of, find_undecodable, is_also_utf8
 from longstride.data.prepare.tables import DOCUMENTS, Row, TableWriter
 from longstride.data.prepare.token_rows import token_row
 from longstride.data.prepare.warc import NOT_A_PAGE
@@ -20,6 +22,8 @@ from longstride.data.prepare.warc import NOT_A_PAGE
 _PLACES = {"parquet": "row", "arrow": "row", "array_record": "record", "warc": "record"}
 _OWN_FIELDS = FieldFinder(FieldsConfig())
 """For the formats whose fields the user has not named."""
+_LIST_OF_NUMBERS = re.compile(r"\s*\[[\s\d,.]*\]\s*")
+_RECORDS_JUDGED = 32
 
 
 def read_files(job: Job, task: int) -> None:
@@ -41,7 +45,7 @@ def _rows(file: InputFile, job: Job, finder: FieldFinder, found: Counter[str]) -
     common |= config.defaults.model_dump(exclude_none=True)
     if config.defaults.collected:
         common["collected"] = tidy_time(config.defaults.collected)
-    for line, record in read_records(file, config.input, finder):
+    for line, record in _without_spelt_ids(read_records(file, config.input, finder), file, finder):
         row = common | {"line": line}
         if not isinstance(record, Bad):
             facts = finder.facts(record)
@@ -52,7 +56,7 @@ def _rows(file: InputFile, job: Job, finder: FieldFinder, found: Counter[str]) -
                 row |= (
                     {"reason": NOT_A_PAGE, "detail": record[NOT_A_PAGE], "sha256": ""} if NOT_A_PAGE in record else {}
                 )
-        content = record if isinstance(record, Bad) else _content(record, job, finder, found)
+        content = record if isinstance(record, Bad) else _content(record, file, job, finder, found)
         if not isinstance(content, Bad):
             row |= content
         elif config.input.skip_bad:
@@ -66,8 +70,22 @@ def _rows(file: InputFile, job: Job, finder: FieldFinder, found: Counter[str]) -
         yield row
 
 
-def _content(record: Record, job: Job, finder: FieldFinder, found: Counter[str]) -> Row | Bad:
-    config = job.config
+def _without_spelt_ids(records: Records, file: InputFile, finder: FieldFinder) -> Records:
+    """A column whose first cells are all like `[1, 2, 3]` holds token ids that were printed, perhaps only in part."""
+    name = finder.text_fields[0]
+    if file.format in ("csv", "tsv") or name in TOKEN_FIELDS:
+        first = list(itertools.islice(records, _RECORDS_JUDGED))
+        cells = [record.get(name) for _, record in first if not isinstance(record, Bad) and record.get(name)]
+        if cells and all(isinstance(cell, str) and _LIST_OF_NUMBERS.fullmatch(cell) for cell in cells):
+            problem = f"the field {name!r} holds lists of numbers as text. If they are token ids, save them as lists"
+            bad = Bad("bad_tokens", f"{problem} in Parquet or JSON Lines. If they are text, save it as `text` in JSON")
+            return ((line, bad) for line, _ in itertools.chain(first, records))
+        return itertools.chain(first, records)
+    return records
+
+
+def _content(record: Record, file: InputFile, job: Job, finder: FieldFinder, found: Counter[str]) -> Row | Bad:
+    config, codec = job.config, codec_of(job.config.input)
     if (ids := finder.token_ids(record)) is not None:
         found["mask"] += 1
         return token_row(ids, record, encoder_of(job.tokenizer).tokenizer, config)
@@ -75,10 +93,12 @@ def _content(record: Record, job: Job, finder: FieldFinder, found: Counter[str])
         return texts
     found.update(f"text {name}" for name in texts)
     try:
-        parts = [text if isinstance(text, str) else text.decode(config.input.encoding) for text in texts.values()]
+        parts = [text if isinstance(text, str) else text.decode(codec) for text in texts.values()]
     except UnicodeDecodeError:
-        return UNDECODABLE
+        return undecodable(config.input.encoding)
     text = config.fields.join.join(filter(None, parts))
+    if codec != "utf-8" and file.format not in ("html", "warc") and is_also_utf8(text.encode(codec, "ignore"), codec):
+        return also_utf8(config.input.encoding)
     if find_undecodable(text) is not None:
         if config.input.surrogates == "refuse":
             problem = "the text holds half of a surrogate pair, which is no character"

@@ -16,7 +16,15 @@ Record = dict[str, Any]
 Records = Iterator[tuple[int, Record | Bad]]
 
 BAD_REASONS = ("malformed", "missing_text", "undecodable", "too_large", "damaged_file", "bad_tokens")
-UNDECODABLE = Bad("undecodable", "this is not valid text. If the file is not UTF-8, set input.encoding")
+
+
+def undecodable(encoding: str) -> Bad:
+    return Bad("undecodable", f"this is not valid text in {encoding}. Set input.encoding, or convert the file to UTF-8")
+
+
+def also_utf8(encoding: str) -> Bad:
+    problem = f"this is valid UTF-8, and would be other text in {encoding}, which it is said to be"
+    return Bad("undecodable", f"{problem}. Convert all files to UTF-8, and name no other encoding")
 
 
 def too_large(config: InputConfig) -> Bad:

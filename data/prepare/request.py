@@ -43,6 +43,8 @@ class Request:
     tokenizer: Tokenizer
     takedown: list[str]
     benchmarks: BenchmarkIndex | None
+    version: str
+    """Of the Longstride that began the corpus."""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -61,14 +63,14 @@ class Request:
         if self.config.filters.takedown:
             settings["filters"]["takedown"] = _short_hash("\n".join(self.takedown).encode())
         if self.benchmarks:
-            content = _short_hash(self.benchmarks.hashes.tobytes())
+            content = f"sha256:{str(self.benchmarks.content)[:16]}"
             settings["contamination"]["benchmarks"] = [*self.benchmarks.names.tolist(), content]
-        settings["versions"] = {name: _version(name) for name in _libraries(self.config)}
+        settings["versions"] = {"longstride": self.version} | {name: _version(name) for name in _libraries(self.config)}
         return settings
 
     @property
     def processing_version(self) -> str:
-        return f"{_version('longstride')}+{digest(self.settings)[:12]}"
+        return f"{self.version}+{digest(self.settings)[:12]}"
 
     @property
     def plan(self) -> Plan:
@@ -118,13 +120,12 @@ def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[P
             rows = [token_row(row, record, tokenizer, config) for row, record in found]
             for doubt in doubts_about(rows, [len(row) for row, _ in found]):
                 log.warning("%s", doubt)
-    return Request(config, listing, tokenizer, takedown, benchmarks)
+    return Request(config, listing, tokenizer, takedown, benchmarks, _version("longstride"))
 
 
 def _libraries(config: PrepareConfig) -> list[str]:
     """Those whose next version may clean or judge a text differently."""
     used = {
-        "longstride": True,
         "datatrove": config.filters.repetition or config.dedup.near != "off",
         "trafilatura": config.clean.boilerplate,
         "ftfy": config.clean.fix_encoding or config.filters.broken_encoding,

@@ -1,4 +1,4 @@
-"""Opens an input file as text, whatever its compression, encoding and line ends."""
+"""Opens an input file, whatever its compression, as bytes or as text."""
 
 import codecs
 import io
@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 import xopen
-from w3lib.encoding import html_body_declared_encoding
+from w3lib.encoding import resolve_encoding
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import Folder
@@ -24,7 +24,6 @@ DAMAGE = (EOFError, OSError, *_GZIP_ERRORS, _LIBRARIES["zstd"].ZstdError, lzma.L
 """What the decompressors and the Parquet reader raise on a damaged file."""
 
 _UNDECODABLE = re.compile("[\ud800-\udfff]")
-_AS_BROWSERS_READ = {"gbk": "gb18030", "replacement": "ascii"}
 
 # Bytes that do not decode become a lone surrogate, which no valid text holds. So a reader can tell on which line they
 # are, and go on with the next.
@@ -57,16 +56,22 @@ def open_decompressed(location: str, config: InputConfig) -> Iterator[io.Buffere
 
 
 @contextmanager
-def open_text(location: str, config: InputConfig, *, html: bool = False) -> Iterator[IO[str]]:
+def open_text(location: str, config: InputConfig) -> Iterator[IO[str]]:
+    """In `input.encoding`, unless the file starts as UTF-16 or UTF-32 do, or with a byte-order mark."""
     with open_decompressed(location, config) as stream:
-        encoding = encoding_of(stream.peek(1024)[:1024], config, html)
-        with io.TextIOWrapper(stream, encoding, errors="longstride-mark") as text:
+        marked = json.detect_encoding(stream.peek(4))
+        with io.TextIOWrapper(stream, codec_of(config) if marked == "utf-8" else marked, "longstride-mark") as text:
             yield text
 
 
-def encoding_of(head: bytes, config: InputConfig, html: bool, declared: str | None = None) -> str:
-    """What a byte-order mark or UTF-16's zeros show, or else a server or a page declares, or else the config."""
-    if (shown := json.detect_encoding(head)) != "utf-8":
-        return shown
-    declared = declared or (html_body_declared_encoding(head) if html else None)
-    return _AS_BROWSERS_READ.get(declared, declared) if declared else config.encoding
+def codec_of(config: InputConfig) -> str:
+    """A name means what it does on the web, where files called gb2312 are GBK and those called latin-1 are cp1252."""
+    codec = resolve_encoding(config.encoding)
+    return config.encoding if codec in (None, "replacement") else str(codec)
+
+
+def is_also_utf8(content: bytes, codec: str) -> bool:
+    """Whether what is said to be in another encoding is valid UTF-8 beyond ASCII, as such text hardly ever is."""
+    if codec.startswith("utf") or content.isascii():
+        return False
+    return find_undecodable(content.decode(errors="surrogateescape")) is None

@@ -2,24 +2,27 @@
 
 from typing import Any
 
-from w3lib.encoding import http_content_type_encoding
+import pyarrow as pa
+from warcio.archiveiterator import ArchiveIterator, ArchiveLoadFailed
+from warcio.bufferedreaders import BufferedReader
 
-from longstride.data.base.errors import import_extra
 from longstride.data.prepare.config import InputConfig
 from longstride.data.prepare.inputs import InputFile
-from longstride.data.prepare.records import UNDECODABLE, Bad, Record, Records, too_large
-from longstride.data.prepare.streams import encoding_of, open_decompressed
+from longstride.data.prepare.pages import decode_page, stray_bytes
+from longstride.data.prepare.records import Bad, Record, Records, too_large
+from longstride.data.prepare.streams import codec_of, is_also_utf8, open_decompressed
 
 NOT_A_PAGE = "not_a_page"
 _WITH_CONTENT = ("response", "resource", "conversion")
 _PAGES = ("text/html", "application/xhtml+xml")
+_CODINGS = {"zstd": "zstd", "br": "brotli"}
+"""Content encodings that warcio leaves packed, by their names in Arrow."""
 _HEADERS = {"id": "Record-ID", "url": "Target-URI", "date": "Date", "language": "Identified-Content-Language"}
 
 
 def read(file: InputFile, config: InputConfig, _: object) -> Records:
-    archives = import_extra("warcio.archiveiterator", "prepare")
     with open_decompressed(file.location, config) as stream:
-        records = archives.ArchiveIterator(stream)
+        records = ArchiveIterator(stream)
         try:
             for number, record in enumerate(records, 1):
                 found = _document(record, config) if record.rec_type in _WITH_CONTENT else None
@@ -29,7 +32,7 @@ def read(file: InputFile, config: InputConfig, _: object) -> Records:
                     raise EOFError("a record is not as long as its Content-Length says")
                 if found:
                     yield number, found
-        except (archives.ArchiveLoadFailed, AttributeError) as error:  # The second is for a record with no URI.
+        except (ArchiveLoadFailed, AttributeError) as error:  # The second is for a record with no URI.
             raise EOFError(f"this is no WARC record ({str(error).strip()[:100]})") from error
         if stream.peek(1):  # It takes a compressed file that is cut short for a whole one. Reading on tells.
             raise EOFError("something follows the last whole record")
@@ -43,11 +46,25 @@ def _document(record: Any, config: InputConfig) -> Record | Bad:
     status = http.get_statuscode() if http else "200"
     if status != "200" or kind not in (*_PAGES, "text/plain"):
         return facts | {"text": "", NOT_A_PAGE: f"status {status}, {kind or 'no content type'}"}
-    content = record.content_stream().read(config.max_document_size + 1)
+    content, coding = record.content_stream().read(config.max_document_size + 1), _coding_left(http)
+    if coding and len(content) <= config.max_document_size:
+        try:
+            content = pa.CompressedInputStream(pa.BufferReader(content), coding).read(config.max_document_size + 1)
+        except (OSError, pa.ArrowException) as error:
+            return facts | {"text": "", NOT_A_PAGE: f"it cannot be decompressed: {error}"}
     if len(content) > config.max_document_size:
         return too_large(config)
-    try:
-        text = content.decode(encoding_of(content[:1024], config, kind in _PAGES, http_content_type_encoding(stated)))
-    except UnicodeError:
-        return UNDECODABLE
+    if record.rec_type == "conversion":  # Its text may quote a page's declaration.
+        stated += f"; charset={codec_of(config)}"
+    encoding, text = decode_page(content, stated, None if config.encoding == "utf-8" else codec_of(config))
+    text = text.removesuffix("\ufffd")  # A crawler cuts a long page, even within a character.
+    # A browser shows a page that has a few stray bytes. With more, it is not in the encoding that it declares.
+    is_garbled = stray_bytes(content, text) > 2 + (len(text) - len(text.encode("ascii", "ignore"))) // 10
+    if is_garbled or is_also_utf8(content, encoding):
+        return facts | {"text": "", NOT_A_PAGE: f"it is not text in {encoding}"}
     return facts | {"text": text.replace("\r\n", "\n"), "html": kind in _PAGES}
+
+
+def _coding_left(http: Any) -> str | None:
+    stated = (http.get_header("Content-Encoding") or "").strip().lower() if http else ""
+    return None if stated in BufferedReader.get_supported_decompressors() else _CODINGS.get(stated)

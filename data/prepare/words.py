@@ -14,12 +14,18 @@ Hashes = NDArray[np.uint64]
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 _WORD = regex.compile(rf"[^\W{_UNSPACED}]+|\w")
 _LONG_WORD = regex.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]{{1,2}}")
+_CHARACTER = regex.compile(f"[{_UNSPACED}]")
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def split_words(text: str) -> list[str]:
     """Without case, width or punctuation. In a script without spaces, each character counts as a word."""
     return list(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+
+
+def unspaced_share(words: list[str]) -> float:
+    """The share of these words that are single characters of a script without spaces."""
+    return len(_CHARACTER.findall("".join(words))) / max(len(words), 1)
 
 
 def hash_words(words: list[str]) -> Hashes:

@@ -23,6 +23,7 @@ PLAN_VERSION = 1
 Plan = dict[str, Any]
 """All that decides the corpus's bytes, as flat keys and values."""
 
+_OUR_VERSION = "versions.longstride"
 _OUR_FILE = re.compile(r"\d{5}\.(bin|bin\.loss|idx|parquet|provenance\.parquet)|tokenizer\.json|\..*\.partial")
 
 
@@ -45,6 +46,11 @@ class Workspace:
     @property
     def is_finished(self) -> bool:
         return self._finished.exists()
+
+    @property
+    def begun_by(self) -> str:
+        """The version of Longstride that began the corpus, once the folder is claimed."""
+        return str(read_json(self._plan)[_OUR_VERSION])
 
     @contextmanager
     def claim(self, plan: Plan, *, overwrite: bool) -> Iterator[None]:
@@ -108,17 +114,18 @@ class Workspace:
             raise InputError(f"{self._plan} has version {version}, and this Longstride reads {PLAN_VERSION}. Upgrade.")
         has_corpus = (self.out / SPLITS[0] / MANIFEST_FILE).exists()
         has_work = bool(earlier) and not self.is_finished
+        # Another Longstride goes on with the same work. Another library may not, but a finished corpus needs none.
+        free = {key for key in earlier if key == _OUR_VERSION or (key.startswith("versions.") and not has_work)}
+        changed = [key for key in earlier | plan if key not in free and earlier.get(key) != plan.get(key)]
         if overwrite:
             self._start_afresh(plan)
-        elif earlier == plan and has_work:
+        elif not changed and has_work:
             log.info("Resuming the work in %s.", self.out)
-        elif earlier == plan and has_corpus:
+        elif not changed and has_corpus:
             self._check_whole()
             log.info("%s is already prepared.", self.out)
         elif has_corpus or (has_work and not self._refused.exists()):
-            changes = [
-                f"  {key}: was {was}, is now {plan.get(key)}\n" for key, was in earlier.items() if was != plan.get(key)
-            ]
+            changes = [f"  {key}: was {earlier.get(key)}, is now {plan.get(key)}\n" for key in changed if earlier]
             raise InputError(
                 f"{self.out} holds {'a' if has_corpus else 'an unfinished'} corpus that was made differently.\n"
                 f"{''.join(changes)}Choose another --out, or replace it with --overwrite."

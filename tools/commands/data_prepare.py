@@ -75,7 +75,7 @@ def prepare(
     settings = _load_settings(
         config, {key: value for key, value in flags.items() if value not in (None, False)}, overrides
     )
-    for library in ("datatrove", "pyarrow", "orjson", "regex", "xxhash", "xopen", "w3lib"):
+    for library in ("datatrove", "pyarrow", "orjson", "regex", "xxhash", "xopen", "w3lib", "warcio"):
         import_extra(library, "prepare")
     from longstride.data.prepare import pipeline
     from longstride.data.prepare.report import summary_lines

@@ -116,6 +116,15 @@ def test_overlap_with_benchmarks_is_reported_or_dropped(tmp_path):
     assert reasons(tmp_path / "dropped") == dict.fromkeys(marks, "contaminated")
 
 
+def test_a_name_or_a_stock_phrase_of_a_chinese_exam_is_no_overlap(tmp_path):
+    name, phrase, question = "中华人民共和国全国人民代表大会", "下列说法中不正确的一项是", chinese(1, 16)
+    items = [{"q": phrase, "a": name}, {"q": question}, {"q": chinese(2, 9) + name + chinese(3, 9)}]
+    texts = {"name": name, "phrase": phrase, "question": question, "item": f"{phrase}: {name}"}
+    records = [{"id": key, "text": chinese(4) + text + chinese(5)} for key, text in texts.items()]
+    prepare_records(tmp_path, records, "--benchmark", write_jsonl(tmp_path / "exam.jsonl", items))
+    assert [row["id"] for row in rows_of(tmp_path / "out/train") if row["benchmark"]] == ["question", "item"]
+
+
 def test_a_benchmark_that_could_match_nothing_is_refused(tmp_path):
     path, quiz = write_jsonl(tmp_path / "in.jsonl", ["a"]), write_jsonl(tmp_path / "quiz.jsonl", [{"q": prose(0)}])
     refusal = prepare(tmp_path / "out", path, "--benchmark", quiz, "contamination.fields=[question]").expect(2)

@@ -51,8 +51,7 @@ SAME = {
     "titled.csv.gz": gzip.compress(("Harbour logs,\n,\n" + table(quoting=csv.QUOTE_ALL)).encode()),
     "one-column.csv": table([[text] for text in TEXTS], ["text"]).encode(),
     "joined.csv": b"".join(table([row.values()]).encode("utf-8-sig") for row in RECORDS),
-    "spaced.csv": b'id, "text"\n' + table(header=(), quoting=csv.QUOTE_ALL).replace('","', '", "').encode() + b"```",
-    "pasted.json": b"```json\n// Harbour logs\n" + json.dumps(RECORDS).encode() + b"\n```",
+    "spaced.csv": b'id, "text"\n' + table(header=(), quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
     "a.tsv": table(delimiter="\t").encode("utf-16"),
     "strings.json": json.dumps(TEXTS).encode(),
     "array.json": json.dumps(RECORDS).encode(),
@@ -100,6 +99,13 @@ BAD = {
     "stray-quote.tsv": (b'id\ttext\n1\t"Hi" she said\n', "input.quotes=false"),
     "twice.csv": (b"text,Text\na,b\n", "two columns are named"),
     "latin.csv": (b"text\nfine\ncaf\xe9\n", "line 3: this is not valid text"),
+    "fenced.csv": (b"```csv\ntext\na\n```\n", "line 4: this is a Markdown fence"),
+    "fenced.json": (b'```json\n[{"text": "a"}]\n```', "Remove the comment or the Markdown fence"),
+    "comment.json": (b'[{"text": "a"},\n// Logs\n{"text": "b"}]', "Remove the comment or the Markdown fence"),
+    "ids.csv": (b'text\n"[1, 2, 3]"\n"[4]"\n', "line 2: the field 'text' holds lists of numbers"),
+    "numpy.tsv": (b"id\ttext\n1\t[ 1 22 ...  3]\n", "holds lists of numbers"),
+    "latin.html": (b"<p>one\n<p>caf\xe9", "line 2: this is not valid text in utf-8"),
+    "saved-again.html": ('<meta charset="gb2312">山里的学校'.encode(), "valid UTF-8, and would be other text in gbk"),
     "cut.json": (SAME["array.json"][:-9], "cannot be read from here on"),
     "unclosed.json": (SAME["array.json"][:-1], "cannot be read from here on"),
     "invalid.json": (b'[\n{"text": "a"},\n{"text":\n b}]', "line 4"),
@@ -129,6 +135,7 @@ def test_text_goes_on_after_a_document_that_is_too_large(tmp_path):
     ("name", "content", "setting", "texts"),
     [
         ("a.tsv", 'text\n"Hi" she said\n', "input.quotes=false", ['"Hi" she said']),
+        ("a.csv", 'text\n"[1, 2]"\nis a list\n', "input.quotes=true", ["[1, 2]", "is a list"]),
         ("a.md", "one\n\n\ntwo\n", 'input.separator="\\n\\n"', ["one", "two"]),
         ("a.md", "GPT-2's <|endoftext|>\n", "input.separator=auto", ["GPT-2's <|endoftext|>\n"]),
         ("a.txt", "GPT-2's <|endoftext|>\n", "input.separator=null", ["GPT-2's <|endoftext|>\n"]),
@@ -156,6 +163,62 @@ def test_a_crawl_gives_the_text_of_its_pages_and_counts_the_rest(tmp_path):
     assert report["dropped_by_reason"] == {"not_a_page": 2}
     first = rows_of(tmp_path / "out/train")[0]
     assert first["url"] == "https://example.org/0" and first["collected"].endswith("Z") and "urn:uuid" in first["id"]
+
+
+def test_no_page_stops_a_crawl_and_those_that_a_browser_shows_are_kept(tmp_path):
+    text = "清晨的码头很安静，渔船还没有回来。王堃说今天的风太大了。"
+
+    def page(body, charset=None, coding=None):
+        kind = ("Content-Type", "text/html" + f"; charset={charset}" * bool(charset))
+        return ("response", body, "200 OK", kind, *[("Content-Encoding", coding)] * bool(coding))
+
+    shown = {
+        page(text.encode()[:-1], "utf-8"): text[:-1],
+        page(text.encode()[:-4]): text[:-2],
+        page(text.encode("gbk")[:-1], "gbk"): text[:-1],
+        page(text.encode("gbk") + b"\x80", "gb2312"): text + "€",
+        page(text.encode("gbk")): text,
+        page(b"\xff" + text.encode(), "utf-8"): "\ufffd" + text,
+        page(b"\x93so\x94", "iso-8859-1"): "“so”",
+        page(pa.compress(text.encode(), "zstd", asbytes=True), coding="zstd"): text,
+        page(pa.compress(text.encode(), "brotli", asbytes=True), coding="br"): text,
+        ("conversion", '<meta charset="gbk">中文'.encode()): '<meta charset="gbk">中文',
+    }
+    garbled = [page(text.encode("gbk"), "utf-8"), page(text.encode(), "gbk"), page(b"(\xb5/\xfd?", coding="zstd")]
+    report = prepared(tmp_path, "crawl.warc.gz", archive(*garbled, *shown)).json
+    assert texts_of(tmp_path / "out/train") == list(shown.values())
+    assert report["dropped_by_reason"] == {"not_a_page": len(garbled)}
+
+
+@pytest.mark.parametrize(
+    ("label", "codec", "text"),
+    [
+        ("gb2312", "gbk", "王堃和陶喆"),
+        ("x-gbk", "gbk", "王堃"),
+        ("shift_jis", "cp932", "①番"),
+        ("latin1", "cp1252", "“so”"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.txt", "a.html"])
+def test_an_encodings_name_means_what_it_does_on_the_web(tmp_path, name, label, codec, text):
+    prepared(tmp_path, name, text.encode(codec), f"input.encoding={label}")
+    assert texts_of(tmp_path / "out/train") == [text]
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("gb18030", "山里的学校今年来了两位新老师"), ("cp1252", "café")])
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.txt", "%s"), ("a.html", "<p>%s"), ("a.csv", "text\n%s"), ("a.jsonl", '{"text": "%s"}')]
+)
+def test_utf8_is_not_read_as_another_encoding(tmp_path, name, form, encoding, text):
+    error = prepared(tmp_path, name, (form % text).encode(), f"input.encoding={encoding}", code=2).err
+    assert name in error and "this is valid UTF-8" in error
+    prepared(tmp_path, name, (form % text).encode("utf-8-sig"), f"input.encoding={encoding}")
+    assert texts_of(tmp_path / "out/train") == [text]
+
+
+def test_ids_that_were_printed_into_a_string_are_not_taken_for_text(tmp_path):
+    content = json_lines([{"input_ids": "[1, 2, 3]"}]).encode()
+    assert "lists of numbers" in prepared(tmp_path, "a.jsonl", content, "--text-field", "input_ids", code=2).err
 
 
 def test_several_text_fields_are_joined_in_the_order_given(tmp_path):

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 
 import psutil
 import pytest
@@ -220,3 +221,29 @@ def test_it_needs_no_jax_and_names_its_extra(tmp_path):
     }
     assert without["datatrove"].returncode == 2 and "pip install '.[prepare]'" in without["datatrove"].stderr
     assert without["jax"].returncode == 0, without["jax"].stderr
+
+
+def upgraded(monkeypatch, library):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "99.0" if name == library else version(name))
+
+
+def test_another_longstride_goes_on_with_the_work_and_gives_the_same_bytes(raw, unbroken, tmp_path, monkeypatch):
+    write_part = pipeline.write_part
+
+    def until_the_disk_is_full(job, part):
+        if part == 4:
+            raise OSError("No space left on device")
+        write_part(job, part)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "write_part", until_the_disk_is_full)
+        prepare(tmp_path, raw, *SETTINGS).expect(70)
+    with monkeypatch.context() as patch:
+        upgraded(patch, "datatrove")
+        assert "versions.datatrove" in prepare(tmp_path, raw, *SETTINGS).expect(2).err
+    upgraded(monkeypatch, "longstride")
+    assert "Resuming" in prepare(tmp_path, raw, *SETTINGS).expect(0).err
+    upgraded(monkeypatch, "datatrove")
+    assert "already prepared" in prepare(tmp_path, raw, *SETTINGS).expect(0).err
+    assert files_of(tmp_path) == unbroken
