@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from longstride.data.base import durable
+from longstride.data.base.aws_keys import renew_keys
 from longstride.data.base.deadline import within
 from longstride.data.base.errors import InputError, missing_extra
 from longstride.data.base.schema import is_url
@@ -25,7 +26,12 @@ DEADLINE = 30.0
 _BLOCK_BYTES = 4 << 20
 # These have no folders, and asking them for one creates a bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "az")
-_STAMP_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "created")
+# The first that a store gives is taken. Those that follow the bytes alone come first: on GCS and Azure, a change of
+# metadata moves `etag` and the time too.
+_STAMP_KEYS = (
+    *("generation", "content_md5", "Content-MD5", "Digest", "blob_id", "sha", "ETag", "etag"),
+    *("Last-Modified", "LastModified", "last_modified", "mtime", "modificationTime", "modify", "created"),
+)
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -213,6 +219,7 @@ class Folder:
 
     def _remote(self, name: str) -> tuple[Any, str]:
         filesystem, root = self._opened
+        renew_keys(filesystem)
         return filesystem, f"{root.rstrip('/')}/{name}" if root else name
 
     @functools.cached_property
@@ -232,6 +239,7 @@ def open_location(location: str, options: Mapping[str, str | bool] | None = None
         raise InputError(f"{location}: {error}") from error
     except (ValueError, TypeError) as error:
         raise InputError(f"{location}: this kind of URL cannot be opened: {error}") from error
+    renew_keys(filesystem)
     return filesystem, str(path)
 
 
@@ -240,10 +248,17 @@ def nearest_existing(path: Path) -> Path:
     return next(above for above in (path, *path.absolute().parents) if above.exists())
 
 
+def stamp_of(info: Mapping[str, Any]) -> str:
+    """From fsspec's description of a file: a text that changes with its bytes, and as far as can be, only with them."""
+    fields = {**info, "content_md5": (info.get("content_settings") or {}).get("content_md5")}  # Azure's, if it has one.
+    stamp = next((fields[key] for key in _STAMP_KEYS if fields.get(key)), "")
+    if isinstance(stamp, bytes | bytearray):
+        return stamp.hex()
+    return str(stamp.timestamp() if isinstance(stamp, datetime) else stamp)  # A listing may give one as the other.
+
+
 def _entry(info: Mapping[str, Any]) -> Entry:
-    stamp = next((info[key] for key in _STAMP_KEYS if key in info), "")
-    stamp = stamp.timestamp() if isinstance(stamp, datetime) else stamp  # A listing may give one as the other.
     is_folder = info["type"] == "directory" or info.get("mimetype") == "text/html"
     if info.get("size") is None and not is_folder:
         raise InputError(f"{info['name']}: its store does not tell its size, so it cannot be read by range.")
-    return Entry(is_folder, info.get("size") or 0, str(stamp))
+    return Entry(is_folder, info.get("size") or 0, stamp_of(info))
