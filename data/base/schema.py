@@ -114,6 +114,15 @@ def _dump_secret(value: str, info: SerializationInfo) -> str:
     return value if info.context == WITH_SECRETS else HIDDEN
 
 
+def _remember_url(url: str) -> str:
+    remember("url", url)
+    return url
+
+
+def _dump_url(url: str, info: SerializationInfo) -> str:
+    return url if info.context == WITH_SECRETS else without_credentials(url)
+
+
 def _text(value: Any) -> str:
     if value is None:
         raise ValueError("this needs a value")
@@ -184,5 +193,7 @@ StorageOptions = Annotated[dict[str, str | bool], AfterValidator(_storage_option
 """Arguments of an fsspec file system, such as `endpoint_url` or `profile`. Never credentials."""
 Secret = Annotated[str, PlainSerializer(_dump_secret)]
 """Text that may hold a secret anywhere, such as a shell command."""
+SecretUrl = Annotated[str, AfterValidator(_remember_url), PlainSerializer(_dump_url)]
+"""A URL that may hold a credential."""
 SecretOptions = Annotated[T, AfterValidator(_remember_options), PlainSerializer(_dump_options)]
 """For a dict of options, some of which may be secrets."""

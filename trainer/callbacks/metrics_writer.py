@@ -9,9 +9,10 @@ import jax
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
 from longstride.trainer.checkpoint.fingerprint import to_hex
 from longstride.trainer.checkpoint.tiers import SET_ASIDE_FOLDER
+from longstride.trainer.distributed.stop_requests import Request
 from longstride.trainer.metrics.breakdown import by_layer, by_source
 from longstride.trainer.metrics.events import Record
-from longstride.trainer.metrics.sinks import SinkContext, Sinks
+from longstride.trainer.metrics.sinks import Ending, SinkContext, Sinks
 from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.parallel.gpu_specs import peak_flops
@@ -26,13 +27,23 @@ class MetricsWriter(Callback):
         last_tokens = self._schedule.recipe.tokens_after(context.last_step)
         abandoned = kept if context.generation else None
         self._sinks = Sinks(
-            SinkContext(config, context.step, context.last_step, last_tokens, abandoned, context.run_id)
+            SinkContext(
+                config,
+                context.step,
+                context.last_step,
+                last_tokens,
+                abandoned,
+                context.run_id,
+                self._schedule.total_steps,
+            )
         )
         peak = peak_flops(jax.local_devices()[0].device_kind, config.model.compute_dtype)
         self._peak = peak and peak * jax.device_count()
         self._told_of_crowding = False
+        self._requests, self._step, self._last_step = Request(0), context.step, context.last_step
 
     def after_step(self, finished: FinishedStep) -> None:
+        self._requests, self._step = self._requests | Request(int(finished.metrics.requests)), finished.step
         record = self._describe(finished)
         self._sinks.each(lambda sink: sink.write("train", record))
         if record["skipped"]:
@@ -53,7 +64,9 @@ class MetricsWriter(Callback):
         self._sinks.each(lambda sink: sink.sync())
 
     def finish(self) -> None:
-        self._sinks.each(lambda sink: sink.flush())
+        is_as_asked = self._step >= self._last_step or Request.STOP in self._requests
+        ending: Ending = "failed" if Request.FAIL in self._requests else "finished" if is_as_asked else "preempted"
+        self._sinks.each(lambda sink: sink.flush(ending))
 
     def close(self) -> None:
         self._sinks.each(lambda sink: sink.close())

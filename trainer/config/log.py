@@ -1,13 +1,26 @@
 """The `log:` section."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import unquote, urlparse
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from longstride.data.base.schema import Location, Seconds, Secret, Section, StepInterval
+from longstride.data.base.schema import Seconds, Secret, SecretUrl, Section, StepInterval, resolve_location
 
 REHEARSAL = ("log.tensorboard=false", "log.wandb=null", "log.mlflow=null", "log.alert_command=null")
 """Overrides for a run that only tries a config out, and so must tell nobody."""
+
+
+def _tracking_uri(uri: str) -> str:
+    """What it means to MLflow, with any relative path made absolute."""
+    parts = urlparse(uri)
+    if parts.scheme == "file" and parts.netloc in ("", "localhost"):
+        return Path(resolve_location(unquote(parts.path))).as_uri()
+    driver, _, file = uri.partition(":///")
+    if driver.partition("+")[0] == "sqlite" and file and not file.startswith(("/", ":memory:", "file:")):
+        return f"{driver}:///{Path.cwd()}/{file}"
+    return uri if parts.scheme or uri in ("databricks", "databricks-uc", "uc") else resolve_location(uri or "mlruns")
 
 
 class WandbConfig(Section):
@@ -28,8 +41,8 @@ class WandbConfig(Section):
 class MlflowConfig(Section):
     """Sends the metrics to MLflow."""
 
-    uri: Location | None = None
-    """A tracking server, a database or a folder. By default MLflow decides, by `MLFLOW_TRACKING_URI`."""
+    uri: Annotated[SecretUrl, AfterValidator(_tracking_uri)] | None = Field(default=None, repr=False)
+    """A server, a database or a folder, as MLflow spells them. By default MLflow decides, by `MLFLOW_TRACKING_URI`."""
     experiment: str = Field(default="longstride", min_length=1)
     """The experiment that gets the run."""
     name: str | None = None

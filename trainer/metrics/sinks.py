@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from longstride.trainer.metrics.events import Record
 
 log = logging.getLogger(__name__)
 Group = Literal["train", "eval"]
+Ending = Literal["finished", "preempted", "failed"]
+"""Of a job. One that exits 0 has finished, even if it was asked to stop early."""
 SINKS = [
     "longstride.trainer.metrics.step_log:JsonLines",
     "longstride.trainer.metrics.tensorboard:TensorBoard",
@@ -34,6 +37,8 @@ class SinkContext:
     abandoned_records: Path | None = None
     """Where those records are kept, if the run has gone back."""
     run_id: str = ""
+    total_steps: int = 0
+    """Of the whole run, where `last_step` is this job's."""
 
     @property
     def run_dir(self) -> Path:
@@ -55,7 +60,7 @@ class Sink:
     def sync(self) -> None:
         """Called before each save."""
 
-    def flush(self) -> None:
+    def flush(self, ending: Ending = "finished") -> None:
         """Called after the last step, and may wait."""
 
     def close(self) -> None:
@@ -85,11 +90,12 @@ class Sinks:
 
 
 def curves(group: str, record: Record) -> dict[str, float]:
-    """The numbers in a record, by names such as `train/source_loss/web`."""
+    """The numbers in a record, by names such as `train/source_loss/web`. A loss that was not finite is NaN."""
     return {
-        f"{group}/{key.replace('.', '/')}": float(value)
+        f"{group}/{key.replace('.', '/')}": math.nan if value is None else float(value)
         for key, value in flatten(record)
-        if isinstance(value, int | float) and key not in _NOT_CURVES
+        if (isinstance(value, int | float) and key not in _NOT_CURVES)
+        or (value is None and key in ("loss", "grad_norm"))
     }
 
 

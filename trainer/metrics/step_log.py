@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from longstride.data.base import durable
+from longstride.data.base.storage import Folder
 from longstride.trainer.metrics.events import Record, decode_record, encode_record
 from longstride.trainer.metrics.fields import is_sound_step
 from longstride.trainer.metrics.sinks import Group, Sink, SinkContext
@@ -15,6 +15,7 @@ from longstride.trainer.metrics.sinks import Group, Sink, SinkContext
 log = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"
 EVAL_FILE = "eval.jsonl"
+_BLOCK_BYTES = 1 << 16
 
 
 class JsonLines(Sink):
@@ -22,13 +23,8 @@ class JsonLines(Sink):
 
     def __init__(self, context: SinkContext) -> None:
         run_dir, kept = context.run_dir, context.abandoned_records
-        self._logs = {"train": StepLog(run_dir / METRICS_FILE, context.step)}
-        if kept and not kept.exists():  # They show why the run had to go back.
-            try:
-                kept.parent.mkdir(exist_ok=True)
-                durable.write_bytes(kept, self._logs["train"].cut)
-            except OSError as error:
-                log.warning("The metrics of the abandoned steps cannot be kept in %s: %s", kept, error.strerror)
+        kept = None if kept is None or kept.exists() else kept  # They show why the run had to go back.
+        self._logs = {"train": StepLog(run_dir / METRICS_FILE, context.step, kept)}
         if context.config.eval.enabled or (run_dir / EVAL_FILE).exists():
             self._logs["eval"] = StepLog(run_dir / EVAL_FILE, context.step)
 
@@ -44,17 +40,18 @@ class JsonLines(Sink):
 
 
 class StepLog:
-    """Opening it cuts off the records after `step`, which are about to be made again; `cut` then holds their lines.
+    """Opening it cuts off the records after `step`, which are about to be made again, and copies them to `kept`.
 
     A full disk does not stop training: records wait in memory until they can be written.
     """
 
-    def __init__(self, path: Path, step: int) -> None:
+    def __init__(self, path: Path, step: int, kept: Path | None = None) -> None:
         self._path, self._file = path, path.open("a+b", buffering=0)
         self._unwritten = bytearray()
         end, _ = _end_of_step(self._file.fileno(), step)
-        self._file.seek(end)
-        self.cut = self._file.read()
+        if kept:
+            self._file.seek(end)
+            _keep(iter(lambda: self._file.read(_BLOCK_BYTES), b""), kept)
         self._file.truncate(end)
 
     def append(self, record: Record) -> None:
@@ -91,19 +88,38 @@ def records_after(path: Path, step: int) -> Iterator[Record]:
         yield from filter(is_sound_step, filter(None, map(decode_record, whole_lines)))
 
 
+def last_step_made_by(path: Path, step: int, time: float) -> int:
+    """The last step up to `step` whose record was made no later than `time`, or 0."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for _, record in _backwards(file.fileno()) if step else ():
+            if is_sound_step(record) and record["step"] <= step and (record.get("time") or 0) <= time:
+                return int(record["step"])
+    return 0
+
+
 def _end_of_step(descriptor: int, step: int) -> tuple[int, int | None]:
-    """Where the last whole record of a step up to `step` ends, and its step. Reads from the end, so a long run's
-    file costs no more than a short one's."""
-    size, window = os.fstat(descriptor).st_size, 1 << 16
-    while True:
-        start = max(size - window, 0)
-        *lines, torn = os.pread(descriptor, size - start, start).split(b"\n")
-        end = size - len(torn)
-        for line in reversed(lines[1:] if start else lines):
-            found = (decode_record(line) or {}).get("step")
-            if isinstance(found, int) and found <= step:
-                return end, found
+    """Where the last whole record of a step up to `step` ends, and its step."""
+    steps = ((end, record.get("step")) for end, record in _backwards(descriptor))
+    return next(((end, found) for end, found in steps if isinstance(found, int) and found <= step), (0, None))
+
+
+def _backwards(descriptor: int) -> Iterator[tuple[int, Record]]:
+    """Each whole line's end and record, from the last, so that a long run's file costs no more than a short one's."""
+    start, rest = os.fstat(descriptor).st_size, b""
+    while start:
+        size = min(start, max(_BLOCK_BYTES, len(rest)))
+        start -= size
+        block = os.pread(descriptor, size, start) + rest
+        first = block.find(b"\n") + 1 if start else 0  # What is before it belongs to a line that begins earlier.
+        *lines, torn = block[first:].split(b"\n")
+        end, rest = start + len(block) - len(torn), block[:first]
+        for line in reversed(lines):
+            yield end, decode_record(line) or {}
             end -= len(line) + 1
-        if start == 0:
-            return 0, None
-        window *= 4
+
+
+def _keep(blocks: Iterator[bytes], path: Path) -> None:
+    try:
+        Folder(str(path.parent)).write_blocks(path.name, blocks)
+    except OSError as error:
+        log.warning("The metrics of the abandoned steps cannot be kept in %s: %s", path, error.strerror)

@@ -1,109 +1,59 @@
-"""Weights & Biases and MLflow. Each has a thread that follows metrics.jsonl and eval.jsonl.
-
-The files are the queue: a step never waits for a tracker, and what a tracker misses it gets later.
-"""
+"""Weights & Biases and MLflow."""
 
 import importlib.util
-import itertools
-import logging
 import os
 import re
-import threading
 import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlparse
 
-from longstride.data.base.errors import missing_extra
+from longstride.data.base import durable
+from longstride.data.base.errors import InputError, missing_extra
+from longstride.data.base.redaction import redact_values
 from longstride.trainer.config.changes import flatten
 from longstride.trainer.config.log import LogConfig
-from longstride.trainer.metrics.events import Record
-from longstride.trainer.metrics.sinks import Sink, SinkContext, curves
-from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE, records_after
+from longstride.trainer.config.private import require_secrets
+from longstride.trainer.metrics.follower import FILES, Follower, Point, Sent
+from longstride.trainer.metrics.sinks import Ending
 
-log = logging.getLogger(__name__)
-Point = tuple[Record, dict[str, float]]
-"""A record, and its numbers by the name of their curve."""
-_FILES = {"train": METRICS_FILE, "eval": EVAL_FILE}
-_POLL_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 2.0, 15.0, 5.0
-_BATCH = 200
-_threads: dict[tuple[str, str], threading.Thread] = {}
-"""The latest for each tracker and run. After a rollback it may still be at work, and the next must wait for it."""
+_SENT, _RUN_ID = "longstride_sent", "longstride_run_id"
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def check_installed(config: LogConfig) -> None:
+    """Refuses a tracker that could never get a point, since a failing one does not stop the run."""
     for name in ("wandb", "mlflow"):
         if getattr(config, name) and not importlib.util.find_spec(name):
             raise missing_extra(name, name)
+    if config.mlflow:
+        require_secrets("log.mlflow.uri", config.mlflow.uri)
+        default = "mlruns" if any(Path("mlruns").glob("[0-9]*/meta.yaml")) else "sqlite:///mlflow.db"  # MLflow's own.
+        _check_mlflow_store(config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI") or default)
 
 
-class Tracker(Sink):
-    name: str
-    """Of its section under `log`."""
-
-    def __init__(self, context: SinkContext) -> None:
-        super().__init__(context)
-        self.settings = getattr(context.config.log, self.name)
-        self._closing, self._failed = threading.Event(), False
-        if self.settings:
-            before = _threads.get(key := (self.name, context.run_id))
-            self._thread = _threads[key] = threading.Thread(target=self._follow, args=(before,), daemon=True)
-            self._thread.start()
-
-    def connect(self) -> dict[str, float]:
-        """Opens the tracked run, or makes it. Returns the latest value that it has of each curve."""
-        raise NotImplementedError
-
-    def send(self, points: list[Point]) -> None:
-        raise NotImplementedError
-
-    def disconnect(self, failed: bool) -> None:
-        raise NotImplementedError
-
-    def flush(self) -> None:
-        self._end(self.context.config.log.tracker_wait, failed=False)
-
-    def close(self) -> None:
-        self._end(min(self.context.config.log.tracker_wait, _CLOSE_SECONDS), failed=True)
-
-    def _end(self, seconds: float, failed: bool) -> None:
-        if self.settings and not self._closing.is_set():
-            self._failed = failed
-            self._closing.set()
-            self._thread.join(seconds)
-            if self._thread.is_alive():
-                log.warning("%s is still behind after %g s. The next start sends the rest.", self.name, seconds)
-
-    def _follow(self, before: threading.Thread | None) -> None:
-        if before:
-            before.join()
-        sent: dict[str, int] = {}
-        is_last = is_down = False
-        while not is_last:
-            is_last = self._closing.is_set()
-            try:
-                if not sent:
-                    latest = self.connect()
-                    sent = {group: min(int(latest.get(f"{group}/step", 0)), self.context.step) for group in _FILES}
-                self._catch_up(sent)
-                if is_last:
-                    self.disconnect(self._failed)
-                is_down = False
-            except Exception as error:
-                if not is_down:
-                    log.warning("Training goes on while %s fails, and it is tried again: %r", self.name, error)
-                is_down = True
-            self._closing.wait(_RETRY_SECONDS if is_down else _POLL_SECONDS)
-
-    def _catch_up(self, sent: dict[str, int]) -> None:
-        for group, file in _FILES.items():
-            records = records_after(self.context.run_dir / file, sent[group])
-            while batch := list(itertools.islice(records, _BATCH)):
-                self.send([(record, curves(group, record) | {f"{group}/step": record["step"]}) for record in batch])
-                sent[group] = batch[-1]["step"]
+def _check_mlflow_store(uri: str) -> None:
+    scheme = uri if uri in ("databricks-uc", "uc") else urlparse(uri).scheme
+    plugins = metadata.entry_points(group="mlflow.tracking_store").names
+    if scheme in ("", "file", "http", "https", "databricks", *plugins):
+        return
+    if scheme.partition("+")[0] not in _DATABASES:
+        raise InputError(f"log.mlflow.uri: MLflow has no store for {scheme}: addresses. Is its plugin installed?")
+    if not (importlib.util.find_spec("sqlalchemy") and importlib.util.find_spec("alembic")):
+        raise missing_extra(f"SQLAlchemy with Alembic for MLflow's {scheme} database", "mlflow")
+    sqlalchemy = importlib.import_module("sqlalchemy")
+    try:
+        sqlalchemy.make_url(uri).get_dialect().import_dbapi()
+    except (ImportError, ValueError, sqlalchemy.exc.ArgumentError) as error:
+        raise InputError(f"log.mlflow.uri: this {scheme} database cannot be used: {error}") from None
 
 
-class WeightsAndBiases(Tracker):
+class WeightsAndBiases(Follower):
     name = "wandb"
 
-    def connect(self) -> dict[str, float]:
+    def connect(self) -> Sent:
         import wandb
 
         context = self.context
@@ -113,49 +63,45 @@ class WeightsAndBiases(Tracker):
             resume="allow",
             reinit="create_new",
             dir=context.run_dir,
-            config=context.config.model_dump(mode="json"),
+            config=redact_values(context.config.model_dump(mode="json")),
             allow_val_change=True,
-            settings=wandb.Settings(console="off", silent=True),
+            # Its metadata has the command line and git's remote URL, and either may hold a secret.
+            settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, disable_git=True),
         )
-        for group in _FILES:  # W&B's own step may never fall, so it would drop the steps that a rewind takes again.
+        for group in FILES:  # W&B's own step may never fall, so it would drop the steps that a rewind takes again.
             self._run.define_metric(f"{group}/*", step_metric=f"{group}/step")
-        # Offline, earlier starts have left files of their own. This step's evaluation may be yet to come.
-        offline = {"train/step": context.step, "eval/step": context.step - 1} if self._run.offline else {}
-        return dict(self._run.summary) | offline
+        place = quote(f"{self.settings.entity or ''} {self.settings.project} {context.run_id}", safe="")[-200:]
+        self._offline = context.run_dir / "wandb" / f"sent-{place}.json" if self._run.offline else None
+        return Sent.read(self._offline) if self._offline else _sent_by(dict(self._run.summary))
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[Point], sent: Sent) -> None:
         for _, values in points:
             self._run.log(values)
+        self._run.summary[_SENT] = sent.encode()
 
-    def disconnect(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+    def disconnect(self, ending: Ending, sent: Sent) -> None:
+        if ending == "preempted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(ending != "finished"))
+        if self._offline:  # Only now is W&B's file whole. A kill loses an unknown part of it.
+            durable.write_bytes(self._offline, sent.encode().encode())
 
 
-class MLflow(Tracker):
+class MLflow(Follower):
     name = "mlflow"
 
-    def connect(self) -> dict[str, float]:
+    def connect(self) -> Sent:
         from mlflow import MlflowClient
-        from mlflow.entities import Param
 
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Or MLflow refuses a `uri` that is a folder.
-        context, settings = self.context, self.settings
-        client = self._client = MlflowClient(settings.uri)
-        known = client.get_experiment_by_name(settings.experiment)
-        experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
-        if found := client.search_runs([experiment], f"tags.longstride_run_id = '{context.run_id}'"):
-            run = found[0]
-        else:
-            name = settings.name or context.run_dir.name
-            run = client.create_run(experiment, tags={"longstride_run_id": context.run_id}, run_name=name)
+        self._client = MlflowClient(self.settings.uri)
+        run = self._find_run()
         self._run_id = run.info.run_id
-        client.update_run(self._run_id, status="RUNNING")
-        keys = {_plain(key): str(value) for key, value in flatten(context.config.model_dump(mode="json"))}
-        # MLflow lets no parameter change, so each keeps its first value.
-        client.log_batch(self._run_id, params=[Param(key, keys[key]) for key in keys.keys() - run.data.params.keys()])
-        return dict(run.data.metrics)
+        self._client.update_run(self._run_id, status="RUNNING")
+        self._log_config(run.data.params, run.data.tags)
+        return _sent_by(run.data.metrics | run.data.tags)
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[Point], sent: Sent) -> None:
         from mlflow.entities import Metric
 
         metrics = [
@@ -163,10 +109,43 @@ class MLflow(Tracker):
             for record, values in points
             for name, value in values.items()
         ]
-        self._client.log_batch(self._run_id, metrics=metrics)
+        self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
+        self._client.set_tag(self._run_id, _SENT, sent.encode(), synchronous=True)
 
-    def disconnect(self, failed: bool) -> None:
-        self._client.set_terminated(self._run_id, "FAILED" if failed else "FINISHED")
+    def disconnect(self, ending: Ending, sent: Sent) -> None:
+        self._client.set_terminated(self._run_id, "KILLED" if ending == "preempted" else ending.upper())
+
+    def _find_run(self) -> Any:
+        client, context, settings = self._client, self.context, self.settings
+        known = client.get_experiment_by_name(settings.experiment)
+        experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
+        name = settings.name or context.run_dir.name
+        for run in client.search_runs([experiment], f"tags.{_RUN_ID} = '{context.run_id}'"):
+            if run.data.metrics.get("train/step", 0) <= (context.total_steps or context.last_step):
+                return run
+            # MLflow shows the highest step as a run's result, and no later point would replace this abandoned one.
+            client.update_run(run.info.run_id, status="KILLED", name=f"{name} (abandoned)")
+            client.delete_tag(run.info.run_id, _RUN_ID)
+        return client.create_run(experiment, tags={_RUN_ID: context.run_id}, run_name=name)
+
+    def _log_config(self, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        """MLflow lets no parameter change, so each keeps its first value, and a tag has the present one."""
+        from mlflow.entities import Param, RunTag
+
+        config = redact_values(self.context.config.model_dump(mode="json"))
+        values = {_plain(key): str(value) for key, value in flatten(config)}
+        changed = [key for key in values.keys() & params.keys() if values[key] != params[key] or f"now.{key}" in tags]
+        self._client.log_batch(
+            self._run_id,
+            params=[Param(key, values[key]) for key in values.keys() - params.keys()],
+            tags=[RunTag(f"now.{key}", values[key]) for key in changed],
+        )
+
+
+def _sent_by(latest: Mapping[str, Any]) -> Sent:
+    """A run that an earlier version tracked has only the latest value of each curve."""
+    steps = (int(latest.get(f"{group}/step", 0)) for group in FILES)
+    return Sent.decode(latest[_SENT]) if _SENT in latest else Sent(*steps)
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,6 @@
 import json
 import resource
+import tracemalloc
 
 import pytest
 
@@ -17,6 +18,16 @@ def test_opening_cuts_off_later_steps_and_a_torn_line(tmp_path, step):
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [line["step"] for line in lines] == [*range(1, min(step, 5000) + 1), step + 1]
     assert lines[-1]["loss"] is None
+
+
+def test_a_long_cut_is_kept_without_being_held_in_memory(tmp_path):
+    lines = [json.dumps({"step": n, "pad": "x" * (200_000 if n == 900 else 9000)}) + "\n" for n in range(1, 1001)]
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    tracemalloc.start()
+    StepLog(tmp_path / "metrics.jsonl", 2, tmp_path / "aside/kept").close()
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (tmp_path / "aside/kept").read_text() == "".join(lines[2:]) and most < 2_000_000
 
 
 def test_records_wait_while_they_cannot_be_written(tmp_path):

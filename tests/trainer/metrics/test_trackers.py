@@ -2,18 +2,20 @@
 
 import json
 import socket
-import struct
 import sys
 
 import pytest
 
+from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
-from longstride.trainer.metrics import trackers
+from longstride.trainer.config.loader import with_overrides
+from longstride.trainer.metrics import follower, trackers
 from longstride.trainer.metrics.events import append_record
 from longstride.trainer.metrics.sinks import SinkContext
 from longstride.trainer.metrics.step_log import records_after
 from support.commands import call
 from support.runs import metrics, records, tiny_config, wait_until
+from support.tracked import wandb_records
 
 EVALUATION = "eval={every: 2 steps, max_tokens: 256, sets: {code: {path: 'builtin:code-validation'}}}"
 
@@ -37,19 +39,6 @@ def tracked(tmp_path_factory):
     return folder, [(line["step"], line["loss"]) for line in first + metrics(folder / "run")[2:]]
 
 
-def wandb_records(path):
-    """The file is a LevelDB log: blocks of 32 KiB, in which each piece of a record has a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    content, at, pieces = path.read_bytes(), 7, b""
-    while (at := at if -at % 32768 >= 7 else at + -at % 32768) + 7 <= len(content):
-        _, size, kind = struct.unpack_from("<IHB", content, at)
-        pieces, at = pieces + content[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
 def test_wandb_gets_one_run_through_a_resume_and_a_rewind(tracked):
     folder, losses = tracked
     files = sorted(folder.glob("run/wandb/offline-run-*/*.wandb"))
@@ -71,6 +60,7 @@ def test_mlflow_gets_one_run_with_the_steps_from_before_it_was_turned_on(tracked
     assert (run.info.status, run.info.run_name, run.data.params["model.dim"]) == ("FINISHED", "run", "32")
     assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "train/loss")] == losses
     assert run.data.metrics["train/loss"] == losses[-1][1] != losses[3][1]
+    assert (run.data.params["optimizer.lr"], run.data.tags["now.optimizer.lr"]) == ("0.003", "0.01")
     assert run.data.metrics["eval/loss"] == records(folder / "run/eval.jsonl")[-1]["loss"]
 
 
@@ -83,12 +73,12 @@ def test_a_server_that_never_answers_holds_up_no_step(tmp_path):
         assert len(metrics(tmp_path / "run")) == 4 and "mlflow is still behind" in result.err
         server.accept()[0].close()
         server.close()
-        for thread in trackers._threads.values():
+        for thread in follower._threads.values():
             thread.join()
 
 
 def test_a_store_that_comes_back_gets_all_it_missed_under_any_name(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(trackers, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "_RETRY_SECONDS", 0.01)
     (store := tmp_path / "store").write_text("A file is in the folder's way.")
     config = Config(run={"dir": str(tmp_path)}, log={"mlflow": {"uri": str(store)}, "tracker_wait": 300})
     tracker = trackers.MLflow(SinkContext(config, 0, 450, 0, run_id="abc"))
@@ -113,3 +103,44 @@ def test_a_missing_extra_is_named_before_the_run_starts(tmp_path, monkeypatch, n
     monkeypatch.setitem(sys.modules, name, None)
     assert f"'.[{name}]'" in call("train", tiny_config(tmp_path), f"log.{name}={section}").expect(2).err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("store", "{here}/store"),
+        ("", "{here}/mlruns"),
+        ("file:store", "file://{here}/store"),
+        ("file:./a%20b", "file://{here}/a%20b"),
+        ("file:/a/b", "file:///a/b"),
+        ("file://localhost/a/b", "file:///a/b"),
+        ("sqlite:///my.db?timeout=5", "sqlite:///{here}/my.db?timeout=5"),
+        *((same, same) for same in ("sqlite:////a/my.db", "sqlite:///:memory:", "https://me:word@host:5000/a")),
+        *((same, same) for same in ("databricks", "databricks://profile", "databricks://scope:prefix")),
+        *((same, same) for same in ("mysql+pymysql://me:word@db:3306/a", "arn:aws:sagemaker:eu:1:server/a")),
+    ],
+)
+def test_a_uri_means_what_it_means_to_mlflow(tmp_path, monkeypatch, given, meant):
+    monkeypatch.chdir(tmp_path)
+    config = Config(log={"mlflow": {"uri": given}})
+    assert config.log.mlflow.uri == meant.format(here=tmp_path)
+    assert with_overrides(config, []) == config and "word" not in config.model_dump_json() + repr(config)
+
+
+@pytest.mark.parametrize(
+    ("uri", "variable", "message"),
+    [
+        (None, "", "SQLAlchemy"),
+        (None, "postgresql://db/a", "SQLAlchemy"),
+        ("sqlite:///a.db", "", "SQLAlchemy"),
+        ("s3://bucket/a", "", "no store for s3"),
+        ("localhost:5000", "", "no store for localhost"),
+        ("postgresql://<hidden>@db/a", "", "give it again"),
+    ],
+)
+def test_a_store_that_could_never_get_a_point_is_refused(tmp_path, monkeypatch, uri, variable, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", variable)
+    with pytest.raises(InputError, match=message):
+        trackers.check_installed(Config(log={"mlflow": {"uri": uri}}).log)
