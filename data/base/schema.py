@@ -84,6 +84,12 @@ def resolve_location(location: str) -> str:
     return resolve_location(location.removeprefix("file://")) if location.startswith("file://") else location
 
 
+def hide_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Any URL may be a secret, since a webhook's is in its path."""
+    texts = {name: value for name, value in options.items() if isinstance(value, str)}
+    return options | {name: HIDDEN for name, value in texts.items() if is_secret(name, value) or "://" in value}
+
+
 def _local_path(location: str) -> str:
     resolved = resolve_location(location)
     if is_url(resolved):
@@ -105,9 +111,7 @@ def _remember_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dump_options(options: dict[str, Any], info: SerializationInfo) -> dict[str, Any]:
-    """Any URL may be a secret, since a webhook's is in its path."""
-    texts = {name: value for name, value in options.items() if isinstance(value, str) and info.context != WITH_SECRETS}
-    return options | {name: HIDDEN for name, value in texts.items() if is_secret(name, value) or "://" in value}
+    return dict(options) if info.context == WITH_SECRETS else hide_options(options)
 
 
 def _dump_secret(value: str, info: SerializationInfo) -> str:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from longstride.data.base.errors import InputError, MissingPathError
+from longstride.data.base.redaction import HIDDEN, redact_values
+from longstride.data.base.schema import hide_options
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe
 from longstride.trainer.checkpoint.lineage import Lineage
@@ -130,12 +132,24 @@ def _read_metrics(path: Path) -> tuple[dict[str, np.ndarray], Sparse, Sparse]:
     return dense, losses, norms
 
 
+def _read_config(path: Path) -> Any:
+    """An earlier version saved the config with its secrets."""
+    config = redact_values(read_yaml(path))
+    match config:
+        case {"log": {"alert_command": str()} as section}:
+            section["alert_command"] = HIDDEN
+    match config:
+        case {"extensions": {"callbacks": dict(callbacks)}}:
+            callbacks |= {name: hide_options(each) for name, each in callbacks.items() if isinstance(each, dict)}
+    return config
+
+
 def _read(folder: Path, name: str, lineage: Lineage | None) -> History:
     if not folder.is_dir():
         raise MissingPathError(f"{folder}: there is no such run folder.")
     if not ((folder / METRICS_FILE).exists() or (folder / EVENTS_FILE).exists()):
         raise InputError(f"{folder} has no {METRICS_FILE}: it is not a run folder, or its job has not started yet.")
-    events = read_events(folder)
+    events = redact_values(read_events(folder))
     return History(
         name,
         folder,
@@ -145,5 +159,5 @@ def _read(folder: Path, name: str, lineage: Lineage | None) -> History:
         events,
         or_else(lambda: read_ledger(folder, events), add_up([], count_failures(events))),
         saved[1] if (saved := or_else(lambda: read_recipe(folder), None)) else None,
-        or_else(lambda: read_yaml(folder / CONFIG_FILE), {}) if (folder / CONFIG_FILE).exists() else {},
+        or_else(lambda: _read_config(folder / CONFIG_FILE), {}) if (folder / CONFIG_FILE).exists() else {},
     )

@@ -1,5 +1,6 @@
 """The report's charts of training and validation loss, with all runs overlaid."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from xml.etree.ElementTree import Element
@@ -9,7 +10,7 @@ import numpy as np
 from longstride.tools.report.charts import Mark, color, line_chart
 from longstride.tools.report.curves import MOST_POINTS, Curve, reduce_curve, smooth_curve
 from longstride.tools.report.history import History, columns
-from longstride.tools.report.markup import chart, chart_grid, note, table
+from longstride.tools.report.markup import chart, chart_grid, note, table, tag
 from longstride.tools.report.runs import FEW, run_key, run_legend, run_line
 from longstride.tools.report.spikes import find_spikes
 from longstride.trainer.evaluation.results import FIGURES, differences, shown, shown_figures
@@ -24,6 +25,9 @@ _BESIDE_THE_LOSS = {
     "mfu": "Model FLOPs utilization",
 }
 _LOGARITHMIC = ("loss", "grad_norm")
+MOST_CHARTS = 12
+"""Of sources, and of evaluation sets. A table has them all."""
+_RECENT = 20
 
 
 def training(runs: Sequence[History], axis: str) -> Iterator[Element]:
@@ -48,12 +52,18 @@ def training(runs: Sequence[History], axis: str) -> Iterator[Element]:
         if any(np.isfinite(run.metrics[key]).any() for run in runs)
     }
     marks = [mark for place, run in enumerate(runs) for mark in _marks(place, run, axis)]
-    sources = sorted({name for run in runs for name in run.source_losses})
+    steps_read = Counter[str]()
+    for run in runs:
+        steps_read.update({name: len(at) for name, (at, _) in run.source_losses.items()})
+    sources = sorted(name for name, _ in steps_read.most_common(MOST_CHARTS))
     yield chart_grid(
         draw("loss", "Training loss", marks, wide=True),
         *(draw(key, title) for key, title in known.items()),
         *map(draw_source, sources if len(sources) > 1 else ()),
     )
+    if len(steps_read) > MOST_CHARTS:
+        yield note(f"Of {len(steps_read):,} sources, the {MOST_CHARTS} that most steps read have a chart.")
+        yield _source_losses(runs, sorted(steps_read))
     if marks:
         yield note("A diamond marks the first step of a branch. A triangle marks a spike, and leads to what it read.")
     if len(runs) > FEW:
@@ -74,11 +84,13 @@ def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:
     yield from run_legend(runs)
     names = list(dict.fromkeys(name for run in runs for record in run.evaluations for name in record["sets"]))
     charts = []
-    for name in [*names, None] if len(names) > 1 else [*names]:
+    for name in [*names[:MOST_CHARTS], None] if len(names) > 1 else [*names]:
         lines = [run_line(place, run, curve) for place, run in enumerate(runs) for curve in _curves(run, name, axis)]
         title = "Overall loss" if name is None else f"Loss on {name}"
         charts.append(chart(title, line_chart(lines, axis, log=True)))
     yield chart_grid(*charts)
+    if len(names) > MOST_CHARTS:
+        yield note(f"Of {len(names):,} sets, the first {MOST_CHARTS} have a chart.")
     yield table(
         ("Run", "Set", "Step", *FIGURES),
         (
@@ -106,6 +118,15 @@ def not_comparable(runs: Sequence[History]) -> list[str]:
         for first in evaluated[:place]
         for reason in differences(first.evaluations[-1], second.evaluations[-1])
     ]
+
+
+def _source_losses(runs: Sequence[History], names: Sequence[str]) -> Element:
+    def recent(run: History, name: str) -> str:
+        return f"{run.source_losses[name][1][-_RECENT:].mean():.4f}" if name in run.source_losses else ""
+
+    heading = ("Source", *(run_key(*each) for each in enumerate(runs)))
+    rows = ((name, *(recent(run, name) for run in runs)) for name in names)
+    return tag("details", tag("summary", f"Each source's loss over its last {_RECENT} steps"), table(heading, rows))
 
 
 def _curves(run: History, name: str | None, axis: str) -> Iterator[Curve]:

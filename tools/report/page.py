@@ -10,6 +10,7 @@ import numpy as np
 
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
+from longstride.data.base.redaction import redact
 from longstride.data.base.units import format_count, format_seconds
 from longstride.tools.report.history import History
 from longstride.tools.report.layers import layer_norms
@@ -131,7 +132,7 @@ def _overview(runs: Sequence[History]) -> Iterator[Element]:
     by_id = {run.lineage.run_id: (run.name, run.lineage) for run in runs if run.lineage}
     for run in runs:
         if parent := run.lineage and run.lineage.parent:
-            name, lineage = by_id.get(parent["run_id"], (f"{parent['given']}, which is not drawn", None))
+            name, lineage = by_id.get(parent["run_id"], (f"{redact(parent['given'])}, which is not drawn", None))
             abandoned = lineage is not None and not lineage.holds(parent["generation"], parent["step"])
             since = " That run has since gone back to before it." * abandoned
             yield note(f"{run.name} goes on from step {parent['step']:,} of {name}.{since}", warning=abandoned)

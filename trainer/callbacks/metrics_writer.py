@@ -52,8 +52,8 @@ class MetricsWriter(Callback):
         if finished.metrics.crowded_rows and not self._told_of_crowding:
             self._told_of_crowding = True
             log.warning(
-                "Step %d has rows with more than model.max_documents documents. Such steps call the attention kernel "
-                "more than once; raise it if they are common.",
+                "Step %d has rows with more than model.max_documents documents. Such steps get the right result from "
+                "a second, slower program. `longstride data plan` says what to raise it to.",
                 finished.step,
             )
 
