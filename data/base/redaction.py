@@ -8,7 +8,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -46,24 +46,26 @@ _remembered: set[tuple[str, str]] = set()
 
 def redact(text: str) -> str:
     """For messages, and all else that may quote a library's error. Redact before cutting a text short."""
-    return _hide_places(hide_known(text), _IN_URLS + _IN_TEXT)
+    return str(redact_values(text))
 
 
 def redact_values(value: Any) -> Any:
     """`redact` for each text in a JSON value. Keys and numbers stay as they are."""
+    known = _known()
+    return map_texts(value, lambda text: _hide_places(_hide_values(text, known), _IN_URLS + _IN_TEXT))
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: redact_values(item) for key, item in value.items()}
+        return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [redact_values(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def hide_known(text: str, others: Iterable[str] = ()) -> str:
     """Hides only the very values of secrets, so it is safe for output that holds users' data."""
-    environment = frozenset((name, os.environ.get(name, "")) for name in os.environ)
-    for secret in sorted({*_spellings(environment | _remembered), *others}, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text
+    return _hide_values(text, {*_known(), *others})
 
 
 def without_credentials(url: str) -> str:
@@ -86,6 +88,10 @@ def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.match(words)) and not _NOT_SECRET_NAME.search(words)
 
 
+def _known() -> set[str]:
+    return _spellings(frozenset((name, os.environ.get(name, "")) for name in os.environ) | _remembered)
+
+
 @functools.lru_cache(maxsize=1)
 def _spellings(named: frozenset[tuple[str, str]]) -> set[str]:
     """Each secret as it was given, and as a URL, JSON or `repr` would spell it."""
@@ -97,6 +103,12 @@ def _spellings(named: frozenset[tuple[str, str]]) -> set[str]:
     encoded = [spell(os.fsencode(s), safe) for s in secrets for spell in (quote, quote_plus) for safe in ("", "/")]
     quoted = [spell(secret)[1:-1] for secret in secrets for spell in (json.dumps, repr)]
     return {*secrets, *quoted, *encoded}
+
+
+def _hide_values(text: str, secrets: set[str]) -> str:
+    for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text
 
 
 def _hide_places(text: str, patterns: list[re.Pattern[str]]) -> str:

@@ -59,7 +59,9 @@ def parse_size(text: str) -> int:
     count, match = parse_count(text), _COUNT.fullmatch(_tidy(text))
     if match and match[2] in ("k", "m"):
         binary = int(_number(match[1]) * _MULTIPLES[f"{match[2]}i"])
-        raise ValueError(f"{text!r} could mean {binary} or {count}. Write the one that you mean")
+        raise ValueError(
+            f"{text!r} could mean {binary} or {count}. Write it out. A run that began with {text} has {count}"
+        )
     return count
 
 

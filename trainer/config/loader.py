@@ -14,10 +14,10 @@ from pydantic_core import ErrorDetails
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.data.base.extensions import import_extensions
-from longstride.data.base.redaction import redact
+from longstride.data.base.redaction import map_texts, redact, without_credentials
 from longstride.data.base.schema import WITH_SECRETS, sections_in
 from longstride.trainer.config import Config
-from longstride.trainer.config.private import keep_secrets, restore_secrets, without_url_credentials
+from longstride.trainer.config.private import keep_secrets, restore_secrets
 from longstride.trainer.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 MAX_EXTENDS = 16
@@ -35,7 +35,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def load_saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """For a config that was found in a run folder, which may be anyone's. Only an override can cause an import."""
-    return _checked(without_url_credentials(_read(path)), ["extensions.modules=[]", *overrides], str(path))
+    return _checked(map_texts(_read(path), without_credentials), ["extensions.modules=[]", *overrides], str(path))
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -104,7 +104,7 @@ def validate(kind: type[S], values: Any, where: str) -> S:
 
 def validate_stored(kind: type[S], values: Any, where: str) -> S:
     """For what a checkpoint holds. A credential in one of its URLs is dropped, where `validate` would refuse it."""
-    return validate(kind, without_url_credentials(values), where)
+    return validate(kind, map_texts(values, without_credentials), where)
 
 
 def _read(source: str | Path) -> dict[str, Any]:

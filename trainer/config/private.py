@@ -44,14 +44,6 @@ def require_secrets(key: str, value: object) -> None:
         )
 
 
-def without_url_credentials(values: Any) -> Any:
-    if isinstance(values, dict):
-        return {key: without_url_credentials(value) for key, value in values.items()}
-    if isinstance(values, list):
-        return [without_url_credentials(value) for value in values]
-    return without_credentials(values) if isinstance(values, str) else values
-
-
 def _restored(values: Any, kept: Any) -> Any:
     if isinstance(values, dict) and isinstance(kept, dict):
         return {key: _restored(value, kept.get(key)) for key, value in values.items()}

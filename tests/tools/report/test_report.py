@@ -104,3 +104,23 @@ def test_a_kill_shows_as_one_failure(supervised):
     again = [event("start", 4, 5), event("ledger", 5, 7, until=2), event("stop", 6, 9), event("start", 7, 9)]
     expected = [("start", 0), ("failed", 7), ("restart", 5), ("stop", 9), ("restart", 9)]
     assert [(entry.label, entry.step) for entry in timeline_events(killed + again)] == expected
+
+
+def test_of_many_sources_the_most_read_are_charted_and_all_are_listed(tmp_path):
+    for step in (1, 2):
+        losses = {f"s{number}": number + step / 2 for number in range(600 if step == 1 else 595, -1, -1)}
+        append_record(tmp_path / "metrics.jsonl", {"step": step, "tokens": step, "loss": 1.0, "source_loss": losses})
+    call("report", tmp_path).expect(0)
+    page = Page(tmp_path / "report.html")
+    charted = [label.split()[-1] for name, label in page.attributes if name == "aria-label" and " loss on " in label]
+    assert charted == [f"s{number}" for number in range(584, 596)] and page.has("600.5000") and page.has("7.7500")
+
+
+def test_the_secrets_that_an_earlier_version_saved_are_not_shown(tmp_path):
+    event = {"event": "stop", "time": 1e9, "step": 0, "outcome": "error", "cause": "https://hunter2@host is down"}
+    (tmp_path / "events.jsonl").write_text(json.dumps(event) + "\n")
+    log = {"alert_command": "curl host/hunter2", "mlflow": {"uri": "https://host?PWD=hunter2"}}
+    config = {"log": log, "extensions": {"callbacks": {"chat": {"token": "hunter2", "room": "night shift"}}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    call("report", tmp_path).expect(0)
+    assert "hunter2" not in (page := (tmp_path / "report.html").read_text()) and "night shift" in page
