@@ -35,6 +35,7 @@ os.environ.update(
     # The trackers send nothing anywhere, about a run or about themselves.
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
 
