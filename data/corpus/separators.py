@@ -12,7 +12,8 @@ from longstride.data.base.errors import InputError
 from longstride.data.base.files import Files
 from longstride.data.corpus.reader import SourceReader
 from longstride.data.corpus.source import Source
-from longstride.data.corpus.tokenizer import USUAL_BOS, USUAL_EOS, Tokenizer
+from longstride.data.corpus.special_tokens import USUAL_BOS, USUAL_EOS
+from longstride.data.corpus.tokenizer import Tokenizer
 from longstride.data.formats.shard import SAMPLE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,10 @@ def with_separators(source: Source, declared: Tokenizer | None, patience: float)
                 "after it is not scored. If it is only text, such as a newline, declare the source's `tokenizer`."
             )
     ended = (ids[starts - 1] == eos).all() if len(starts) else bool(separator and separator.kind == "eos")
+    in_text = _in_text(ids, starts, bos, eos) if source.boundaries and bos is not None else ()
     return replace(
         source,
+        in_text=tuple(each for each in in_text if not (ended and each == eos)) or None,
         bos_id=bos,
         eos_id=eos,
         ends_at_bos=bool(source.boundaries) and bos is not None and not ended,
@@ -69,6 +72,12 @@ def _first_documents(source: Source, count: int, patience: float) -> tuple[NDArr
             if len(places) >= _ENOUGH_DOCUMENTS or count >= min(_LONGEST_LOOK, source.tokens) or not source.boundaries:
                 return ids, places
             count *= 4
+
+
+def _in_text(ids: NDArray[Any], starts: NDArray[np.intp], *special: int | None) -> list[int]:
+    """Those of the special ids that stand elsewhere than at the start of a document."""
+    inside = np.delete(ids, [0, *starts])
+    return [each for each in dict.fromkeys(special) if each is not None and each in inside]
 
 
 def _only_at(ids: NDArray[Any], places: NDArray[np.intp], inwards: int) -> int | None:

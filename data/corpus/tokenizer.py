@@ -1,11 +1,11 @@
-"""Tokenizers: the built-in `bytes`, and any Hugging Face tokenizer.json, SentencePiece model or tiktoken file."""
+"""Tokenizers: the built-in `bytes`, and any tokenizer.json, vocab.json, SentencePiece model or tiktoken file."""
 
 import contextlib
 import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,27 @@ from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError, import_extra
 from longstride.data.base.files import Files
-from longstride.data.corpus.conversion import SPACE_MARK, TIKTOKEN_NAMES, as_tokenizer_json, byte_spellings, from_ranks
+from longstride.data.corpus.conversion import (
+    SPACE_MARK,
+    TIKTOKEN_NAMES,
+    as_tokenizer_json,
+    byte_spellings,
+    from_merges,
+    from_ranks,
+    with_added_tokens,
+)
+from longstride.data.corpus.special_tokens import USUAL_BOS, USUAL_EOS, choose_eos, named_token
 
 BYTES = "bytes"
 TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_FILES = (TOKENIZER_FILE, "tokenizer.model", "spiece.model")
-SETTINGS_FILE = "tokenizer_config.json"
+_VOCAB_FILE, _MERGES_FILE, _ADDED_FILE = "vocab.json", "merges.txt", "added_tokens.json"
+TOKENIZER_FILES = (TOKENIZER_FILE, "tokenizer.model", "spiece.model", _VOCAB_FILE)
+SETTINGS_FILE, _ROLES_FILE = "tokenizer_config.json", "special_tokens_map.json"
+MODEL_FILES = ("config.json", "generation_config.json")
+MAX_FILE_BYTES = 256 << 20
 ADD_BOS_KEY = "longstride_add_bos"
 """In the settings that `import` and `export` write: whether the model's documents start with BOS."""
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken")
-USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
-USUAL_BOS = ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "<|bos|>")
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,11 @@ class Tokenizer(ABC):
         return self.vocab_size
 
     @property
+    def template_start(self) -> int | None:
+        """The id that its tokenizer.json puts before every text."""
+        return None
+
+    @property
     def record(self) -> TokenizerRecord:
         return TokenizerRecord(self.name, self.identity, self.vocab_size, self.eos_id, self.bos_id, self.location)
 
@@ -120,7 +135,15 @@ class ByteTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, location: str, content: bytes, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        location: str,
+        content: bytes,
+        settings: Mapping[str, Any],
+        configs: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """`settings` is its tokenizer_config.json, and `configs` are its model's `MODEL_FILES`."""
         tokenizers = import_extra("tokenizers", "hf")
         content = as_tokenizer_json(content, location, settings)
         try:
@@ -136,9 +159,11 @@ class HuggingFaceTokenizer(Tokenizer):
         self.name, self.location, self.file_content = name, location, content
         self.identity = _identity(self._vocabulary)
         self.vocab_size = max(self._vocabulary.values()) + 1
-        self.eos_id = self._special_id(settings.get("eos_token"), USUAL_EOS)
+        self.settings = settings
+        self.added_tokens = {i: added.content for i, added in self.backend.get_added_tokens_decoder().items()}
+        self.eos_id = choose_eos(self._special_id("eos_token", USUAL_EOS), settings, configs, self.added_tokens)
         has_none = settings.get("bos_token", "") is None  # Qwen's has none, and an ordinary token spelt <s>.
-        self.bos_id = None if has_none else self._special_id(settings.get("bos_token"), USUAL_BOS)
+        self.bos_id = None if has_none else self._special_id("bos_token", USUAL_BOS)
         self.wants_bos = settings.get(ADD_BOS_KEY) is True
 
     def encode(self, text: str) -> NDArray[Any]:
@@ -157,6 +182,10 @@ class HuggingFaceTokenizer(Tokenizer):
         special = {i for i, added in self.backend.get_added_tokens_decoder().items() if added.special}
         return max(set(self._vocabulary.values()) - (special - {self.eos_id, self.bos_id}), default=0) + 1
 
+    @property
+    def template_start(self) -> int | None:
+        return int(encoded.ids[0]) if (encoded := templated(self.backend)).special_tokens_mask[0] else None
+
     def byte_lengths(self) -> NDArray[np.int32]:
         layout = json.loads(self.backend.to_str())
         byte_level = "ByteLevel" in json.dumps([layout["pre_tokenizer"], layout["decoder"]])
@@ -172,9 +201,8 @@ class HuggingFaceTokenizer(Tokenizer):
             lengths[token_id] = 0 if added.special else len(added.content.encode())
         return lengths
 
-    def _special_id(self, stated: Any, usual: tuple[str, ...]) -> int | None:
-        token = stated.get("content") if isinstance(stated, dict) else stated
-        names = (token,) if isinstance(token, str) else usual
+    def _special_id(self, role: str, usual: tuple[str, ...]) -> int | None:
+        names = usual if (token := named_token(self.settings, role)) is None else (token,)
         return next((self._vocabulary[name] for name in names if name in self._vocabulary), None)
 
 
@@ -192,12 +220,50 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
             path = next(filter(Path.exists, files), files[0])
         elif not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix not in _FILE_SUFFIXES:
             path = _download(name)
-        settings_file = path.with_name(SETTINGS_FILE)
-        settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
-        content = path.read_bytes()
+        elif path.name.endswith(_MERGES_FILE):
+            path = path.with_name(path.name.removesuffix(_MERGES_FILE) + _VOCAB_FILE)
+        return read_tokenizer(name, path, lambda file: beside if (beside := path.with_name(file)).is_file() else None)
     except (OSError, ValueError) as error:
         raise InputError(f"The tokenizer {name} cannot be read: {error}") from error
-    return HuggingFaceTokenizer(name, str(path.absolute()), content, settings if isinstance(settings, dict) else {})
+
+
+def read_tokenizer(
+    name: str, path: Path, find: Callable[[str], Path | None], *, of_a_model: bool = False
+) -> HuggingFaceTokenizer:
+    """The tokenizer in a file, with what the files that `find` gives say of it. None of them can name another file.
+
+    `of_a_model` means that weights depend on it, so it gets the tokens that transformers adds, and nothing is guessed.
+    """
+
+    def described(file: str) -> dict[str, Any]:
+        try:
+            values = json.loads(_read(found)) if (found := find(file)) else {}
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The tokenizer {name} cannot be read: its {file} is not JSON: {error}") from error
+        return values if isinstance(values, dict) else {}
+
+    location, content = str(path.absolute()), _read(path)
+    settings = described(_ROLES_FILE) | described(SETTINGS_FILE)
+    merges = find(path.name.removesuffix(_VOCAB_FILE) + _MERGES_FILE) if path.name.endswith(_VOCAB_FILE) else None
+    if merges:
+        content = from_merges(content, _read(merges), location, settings)
+    elif path.name == _VOCAB_FILE:
+        raise InputError(f"{location} is only half of a tokenizer. Put its {_MERGES_FILE} beside it.")
+    if merges or of_a_model:
+        content = as_tokenizer_json(content, location, settings, may_guess=False)
+        content = with_added_tokens(content, location, settings, described(_ADDED_FILE))
+    return HuggingFaceTokenizer(name, location, content, settings, [described(file) for file in MODEL_FILES])
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"The tokenizer's file {path} cannot be read: {error.strerror}.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is too large for a tokenizer's file: the limit is {MAX_FILE_BYTES >> 20} MiB.")
+    return content
 
 
 def _download(name: str) -> Path:
@@ -214,8 +280,9 @@ def _download(name: str) -> Path:
         raise InputError(
             f"The tokenizer {name} is not `bytes` or a path, and the Hugging Face hub did not give it: {reason}"
         ) from error
-    with contextlib.suppress(hub.errors.EntryNotFoundError):
-        hub.hf_hub_download(name, SETTINGS_FILE)
+    for file in (SETTINGS_FILE, _ROLES_FILE, *MODEL_FILES, *[_MERGES_FILE, _ADDED_FILE] * (path.name == _VOCAB_FILE)):
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            hub.hf_hub_download(name, file)
     return path
 
 
@@ -226,6 +293,12 @@ def _tiktoken_ranks(name: str) -> dict[bytes, int]:
     except (OSError, ValueError) as error:
         raise InputError(f"tiktoken cannot fetch {name}. Name its .tiktoken file instead. {error}") from error
     return {token: encoding.encode_single_token(token) for token in encoding.token_byte_values()}
+
+
+def templated(backend: Any) -> Any:
+    """A text of one token, with what a tokenizer.json's template puts round it."""
+    tokenizers = import_extra("tokenizers", "hf")
+    return backend.post_process(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a"))
 
 
 def bytes_vocabulary(with_bos: bool) -> dict[str, int]:

@@ -24,6 +24,9 @@ VARIANTS = {
     "tied": ("model.tie_embeddings=true",),
     "qk-norm": ("model.qk_norm=true", "model.head_dim=32"),
     "scaled-rope": ("model.rope_scaling={factor: 8, original_length: 16}",),
+    "yarn": ("model.rope_scaling={kind: yarn, factor: 4, original_length: 16}",),
+    "biases": ("model.qkv_bias=true",),
+    "biases-and-windows": ("model.qkv_bias=true", "model.window=8", "model.window_pattern=GL"),
     "heads-that-do-not-divide": ("model.heads=6", "model.head_dim=8"),
 }
 

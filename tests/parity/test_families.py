@@ -77,6 +77,8 @@ def folder(tmp_path_factory):
         logits = model(tokens[:, :-1]).logits
         np.save(folder / f"{family}.npy", logits.detach().numpy())
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        if FAMILIES[family].experts:
+            model.save_pretrained(folder / f"{family}-fused", save_original_format=False)
         for weight in model.parameters():
             weight.data.copy_(weight.grad)
         model.save_pretrained(folder / f"{family}-gradients")
@@ -108,6 +110,13 @@ def test_logits_and_gradients_are_transformers(folder, family):
     print(f"{family}: logits {error:.1e}, gradients {max(errors.values()):.1e}")
     assert errors.keys() == theirs.keys() and error < 1e-4
     assert max(errors.values()) < 1e-3, max(errors, key=errors.get)
+
+
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.experts])
+def test_experts_that_transformers_saved_fused_are_the_same_weights(folder, family):
+    assert any("gate_up_proj" in name for name in read_tensors(folder / f"{family}-fused"))
+    call("import", folder / f"{family}-fused", "--out", folder / f"{family}-fused-ours").expect(0)
+    assert locate(folder / f"{family}-fused-ours").arrays == locate(folder / f"{family}-ours").arrays
 
 
 @pytest.mark.parametrize("version", [4, 5])

@@ -26,20 +26,23 @@ def sample(
     as_json: JsonOption = False,
 ) -> None:
     """Continue a text with a checkpoint's model."""
-    from longstride.data.corpus.tokenizer import load_tokenizer
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.distributed.join import joined
     from longstride.trainer.evaluation.request import sampling_config
-    from longstride.trainer.evaluation.stored_tokenizer import prompt_ids, prompting_tokenizer
+    from longstride.trainer.evaluation.stored_tokenizer import (
+        other_stops,
+        prompt_ids,
+        stored_tokenizer,
+        trained_tokenizer,
+    )
     from longstride.trainer.parallel.setup import prepare_process
 
     stored = locate(checkpoint)
     config = sampling_config(stored, overrides or ())
-    if (tokenizer := prompting_tokenizer(stored)) is None and named:
-        tokenizer = load_tokenizer(named)
-        tokenizer.bos_id = tokenizer.bos_id if tokenizer.wants_bos else None
-    elif tokenizer is None or named:
+    if (named and stored_tokenizer(stored)) or (tokenizer := trained_tokenizer(stored, named)) is None:
         raise InputError(f"{stored.location} holds {'its own' if named else 'no'} tokenizer. See --tokenizer.")
+    tokenizer.bos_id = tokenizer.bos_id if tokenizer.wants_bos else None
+    stops = {tokenizer.eos_id, *other_stops(stored, tokenizer)}
     if not math.isfinite(temperature) or prompt.encode(errors="replace").decode() != prompt:
         raise InputError("--temperature must be a finite number, and --prompt must be UTF-8.")
     if max(known := prompt_ids(tokenizer, prompt)) >= config.model.vocab_size:
@@ -52,7 +55,7 @@ def sample(
         mesh = open_mesh(stored, config, peers)
         decoder = Decoder(config.model, mesh, restore_weights(stored, config, mesh, peers), len(known) + tokens)
         drawn = itertools.islice(generate(decoder, known, temperature, seed), tokens)
-        new = list(itertools.takewhile(lambda token: token != tokenizer.eos_id, drawn))
+        new = list(itertools.takewhile(lambda token: token not in stops, drawn))
     # Decoded alone, the first new token could lose the space before it.
     completion = tokenizer.decode(known + new).removeprefix(tokenizer.decode(known))
     if peers.is_leader and as_json:

@@ -10,7 +10,7 @@ from longstride.data.base.errors import InputError
 from longstride.tools.hf.families import FAMILIES, Family, Settings, has_rope
 from longstride.tools.hf.tensors import tensor_groups
 from longstride.trainer.config.loader import validate
-from longstride.trainer.config.model import ModelConfig, RopeScaling
+from longstride.trainer.config.model import ModelConfig, PartsConfig, RopeScaling
 from longstride.trainer.model.layer_kinds import layer_kinds, shortest_period
 from longstride.trainer.model.parts import find_part
 
@@ -34,13 +34,15 @@ _ORIGINAL = "original_max_position_embeddings"
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _ACTIVATIONS = {"swiglu": ("hidden_act", "silu", "swish"), "geglu": ("hidden_activation", "gelu_pytorch_tanh")}
 
+_DECIDED_BY = {"window_pattern": ("window",), "rope_pattern": ("rope_theta", "local_rope_theta", "rope_scaling")}
+
 _DEFAULTS: Settings = {"num_key_value_heads": None, "head_dim": None, "tie_word_embeddings": False} | {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
     "max_position_embeddings": 2048,
 }
 _ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
-    "attention_bias": ((False,), "only Qwen2's queries, keys and values have a bias"),
+    "attention_bias": ((False,), "this family's attention has no bias"),
     "mlp_bias": ((False,), "the MLP has no bias"),
     "partial_rotary_factor": ((1,), "RoPE turns all of a head's features"),
     "rope_interleaved": ((False,), "RoPE pairs each feature with the one half a head away"),
@@ -56,19 +58,30 @@ _ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def to_settings(model: ModelConfig, *, max_length: int, dtype: str) -> dict[str, Any]:
-    """The config.json of a model, without its token ids: that of the first family from which it reads back the same."""
+def to_settings(model: ModelConfig, *, max_length: int, dtype: str, qwen_tokenizer: bool = True) -> dict[str, Any]:
+    """The config.json of a model, without its token ids: that of the first family from which it reads back the same.
+
+    transformers 5 splits text as Qwen does for any `qwen2` folder, so a model with another tokenizer cannot be one.
+    """
     nearest: list[str] | None = None
-    for name, family in FAMILIES.items():
+    names = [*["qwen2"] * (qwen_tokenizer and model.qkv_bias), *(name for name in FAMILIES if name != "qwen2")]
+    for name in names:
         with contextlib.suppress(InputError):
-            settings = _written(model, name, family)
+            settings = _written(model, name, FAMILIES[name])
             if not (differing := _differences(model, from_settings(settings, name)[0], name)):
-                return settings | {"max_position_embeddings": max_length, "torch_dtype": dtype}
+                return settings | {"max_position_embeddings": yarn_length(model) or max_length, "torch_dtype": dtype}
             nearest = min(nearest or differing, differing, key=len)
+    advice = " If one computes exactly the same as a part of your own, name it in that part's hf_families."
     raise InputError(
-        f"transformers has no model with {' and '.join(nearest or ['this shape'])} and these other settings. "
-        "If one computes exactly the same as a part of your own, name it in that part's hf_families."
+        f"None of the families that Longstride exports to has {' and '.join(nearest or ['this shape'])} together with "
+        f"this model's other settings.{advice * (model.parts != PartsConfig())}"
     )
+
+
+def yarn_length(model: ModelConfig) -> int | None:
+    """The context that a model with YaRN must declare: transformers 4.49 to 4.55 work the factor out from that."""
+    scaling = model.rope_scaling
+    return round(scaling.factor * scaling.original_length) if scaling and scaling.kind == "yarn" else None
 
 
 def from_settings(stated: Settings, where: str) -> tuple[ModelConfig, int]:
@@ -86,6 +99,8 @@ def from_settings(stated: Settings, where: str) -> tuple[ModelConfig, int]:
     if problems := list(_unsupported(family, settings, rope, local_rope)):
         raise InputError("\n".join(f"{where}: {problem}." for problem in problems))
     values = {ours: settings[key] for ours, key in _KEYS.items()} | dict(family.model)
+    if family.may_have_bias:
+        values["qkv_bias"] = settings.get("attention_bias") or False
     values["rope_theta"] = rope.get("rope_theta", settings["rope_theta"])
     if (kind := _rope_type(rope)) != "default":
         given = {key: rope.get(_ORIGINAL if key == "original_length" else key) for key in _ROPE_KEYS[kind]}
@@ -141,10 +156,13 @@ def _unsupported(family: Family, settings: Settings, rope: Settings, local_rope:
             yield f"{key} is missing"
     key, *activations = _activation(family)
     only = _ONLY | {key: (tuple(activations), f"this family's MLP has {activations[0]}")}
+    if family.may_have_bias:
+        del only["attention_bias"]
     for key, (allowed, reason) in only.items():
         if (value := rope.get(key, settings.get(key))) is not None and value not in allowed:
             yield f"{key} is {_shown(value)}, but in Longstride {reason}"
-    if settings.get("architectures") not in (None, [family.class_name]):
+    classes = (family.class_name, f"FSDP{family.class_name}", family.class_name.replace("ForCausalLM", "Model"))
+    if str(settings.get("architectures") or [family.class_name]).lower() not in [str([c]).lower() for c in classes]:
         yield f"architectures is {_shown(settings['architectures'])}, not the language model {family.class_name}"
     if _rope_type(rope) not in ("default", *_ROPE_KEYS):
         yield f"rope_scaling is of type {_shown(_rope_type(rope))}, but Longstride has only {', '.join(_ROPE_KEYS)}"
@@ -161,10 +179,14 @@ def _unsupported(family: Family, settings: Settings, rope: Settings, local_rope:
 def _written(model: ModelConfig, name: str, family: Family) -> dict[str, Any]:
     """As much of the model as the family can say."""
     kinds, scaling, experts = layer_kinds(model), _scaling(model.rope_scaling), model.experts
+    local = [bool(kind.window) for kind in kinds]
     special = {
         "sliding_window": model.window,
         "use_sliding_window": bool(model.window),
-        "layer_types": [_LAYER_TYPES[bool(kind.window)] for kind in kinds],
+        "layer_types": [_LAYER_TYPES[each] for each in local],
+        # Before 4.53, transformers knows no `layer_types` and goes by these two.
+        "max_window_layers": [*local, True].index(True),
+        "sliding_window_pattern": [*local, False].index(False) + 1,
         "no_rope_layers": [int(bool(kind.rope)) for kind in kinds],
         "rope_local_base_freq": model.local_rope_theta or model.rope_theta,
         "query_pre_attn_scalar": round(model.attention_scale**-2) if model.attention_scale else model.head_dim,
@@ -185,6 +207,8 @@ def _written(model: ModelConfig, name: str, family: Family) -> dict[str, Any]:
         # With none, or one before 5, transformers suspects a large tokenizer of a fault that Mistral's once had.
         "transformers_version": "5.0.0",
     }
+    if model.qkv_bias and family.may_have_bias:
+        settings["attention_bias"] = True
     if name == "olmo3":  # Version 5 would give `rope_theta` to its global layers alone.
         plain = {"rope_type": "default", "rope_theta": model.rope_theta}
         settings["rope_parameters"] = dict(zip(_LAYER_TYPES, (plain | (scaling or {}), plain), strict=True))
@@ -219,8 +243,21 @@ def _differences(ours: ModelConfig, theirs: ModelConfig, family: str) -> list[st
     if not found and ours.parts != theirs.parts:
         own, known = ({tensor.name for tensor in chain(*tensor_groups(each, family))} for each in (ours, theirs))
         return [f"{name} as it is here" for name in sorted(own ^ known)[:1]]
-    names = {f"parts.{kind}": f"={name}" for kind, name in ours.parts}
-    return [f"{'this ' * (key not in names)}model.{key}{names.get(key, '')}" for key in sorted(found)]
+    mine, other = _flat(ours), _flat(theirs)
+    named = []
+    for key in sorted(found):
+        causes = [each for each in mine if each.partition(".")[0] in (key, *_DECIDED_BY.get(key, ()))]
+        causes = [each for each in causes if mine[each] != other.get(each)] or [key]
+        named += [f"model.{each}=" + json.dumps(mine.get(each)).strip('"') for each in causes]
+    return named
+
+
+def _flat(model: ModelConfig) -> dict[str, Any]:
+    """Its architecture, by the keys that a user would set."""
+    flat: dict[str, Any] = {}
+    for key, value in model.architecture().items():
+        flat |= {f"{key}.{inner}": each for inner, each in value.items()} if isinstance(value, dict) else {key: value}
+    return flat
 
 
 def _scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:

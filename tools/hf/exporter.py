@@ -14,16 +14,18 @@ import numpy as np
 
 from longstride.data.base import durable
 from longstride.data.base.errors import FaultError, InputError, LongstrideError, import_extra
-from longstride.tools.hf.architecture import to_settings
+from longstride.tools.hf.architecture import to_settings, yarn_length
 from longstride.tools.hf.destination import check_destination
-from longstride.tools.hf.source import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
-from longstride.tools.hf.tensors import Tensor, tensor_groups
-from longstride.tools.hf.tokenizer_files import choose_tokenizer, tokenizer_files
+from longstride.tools.hf.source import CONFIG_FILE, DTYPES, INDEX_FILE, WEIGHTS_FILE
+from longstride.tools.hf.tensors import ZEROS, Tensor, tensor_groups
+from longstride.tools.hf.token_ids import GENERATION_FILE, exported_tokens
+from longstride.tools.hf.tokenizer_files import choose_tokenizer, splits_like_qwen, tokenizer_files
 from longstride.trainer.checkpoint.context import CONTEXT_ITEM, context_length
 from longstride.trainer.checkpoint.fingerprint import Lanes, add, to_hex
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
 from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.config.foreign import Place
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.model.size import parameter_count
@@ -46,19 +48,24 @@ def export_model(
     """By default nothing is rounded: the tensors are float32, or for an imported model of the type that they had."""
     save_file = import_extra("safetensors.numpy", "hf").save_file
     model = validate(ModelConfig, stored.item("config")["model"], stored.location)
-    origin = stored.optional_item("origin")  # What an imported model came with.
-    dtype, max_length = dtype or origin.get("dtype", "float32"), max_length or _max_length(stored, model)
+    if max_length and (needed := yarn_length(model)) not in (None, max_length):
+        raise InputError(
+            f"--max-length: with YaRN the context must be model.rope_scaling's factor times its original_length, "
+            f"{needed:,}. Some versions of transformers would otherwise compute another model. Leave the flag out."
+        )
+    came_in = stored.optional_item("origin").get("dtype")
+    dtype = dtype or (came_in if came_in in DTYPES.values() else "float32")
+    max_length = max_length or max(_max_length(stored, model), yarn_length(model) or 0)
     width, parameters = jnp.dtype(dtype).itemsize, parameter_count(model)
     check_destination(out, parameters * width)
     chosen = choose_tokenizer(stored, tokenizer, model.vocab_size, bos)
-    settings = to_settings(model, max_length=max_length, dtype=dtype)
+    settings = to_settings(model, max_length=max_length, dtype=dtype, qwen_tokenizer=splits_like_qwen(chosen))
     files, reader = plan_files(tensor_groups(model, settings["model_type"]), width), _CheckedReader(stored)
     if model.experts and PieceReader(stored).read("params/layers/mlp/bias").any():
         raise InputError("The routers have a balancing bias (model.experts.balance), and transformers' have none.")
-    texts = tokenizer_files(chosen, max_length) if chosen else {}
-    # Left out, the ids would default to those of Llama's own tokenizer.
-    ids = {"bos_token_id": chosen and chosen.bos_id, "eos_token_id": chosen and chosen.eos_id}
-    texts |= _descriptions(settings, ids | origin.get("token_ids", {}), files, parameters * width)
+    ids, generation, roles = exported_tokens(stored, chosen)
+    texts = tokenizer_files(chosen, max_length, roles) if chosen else {}
+    texts |= _descriptions(settings | ids, generation, files, width)
 
     with _all_or_nothing(out, [*files, *texts]):
         for name, tensors in files.items():
@@ -100,6 +107,8 @@ class _CheckedReader:
         self._lanes: dict[str, Lanes] = {}
 
     def read(self, tensor: Tensor, dtype: str) -> np.ndarray:
+        if tensor.array == ZEROS:
+            return np.zeros(tensor.shape, jnp.dtype(dtype))
         piece = self._pieces.read(tensor.array, tensor.piece)
         lanes = piece_fingerprint(piece, (*tensor.piece, *[slice(0, None)] * (piece.ndim - len(tensor.piece))))
         self._lanes[tensor.array] = add([self._lanes.get(tensor.array, (0, 0)), np.asarray(lanes).tolist()])
@@ -119,19 +128,21 @@ def _max_length(stored: StoredStep, model: ModelConfig) -> int:
     lengths = [context_length(stored)]
     if model.init_from and CONTEXT_ITEM not in stored.item_hashes:
         try:
+            Place(model.init_from).require(stored.location, "give --max-length")
             lengths.append(context_length(locate(model.init_from)))
         except LongstrideError:
-            log.warning(f"The run began from {model.init_from}, which is gone. Give its context with --max-length.")
+            log.warning(f"The run began from {model.init_from}, which is not at hand. Give its context: --max-length")
     return max(lengths)
 
 
 def _descriptions(
-    settings: dict[str, Any], ids: dict[str, Any], files: dict[str, list[Tensor]], size: int
+    settings: dict[str, Any], generation: dict[str, Any], files: dict[str, list[Tensor]], width: int
 ) -> dict[str, bytes]:
     """config.json comes last: without it nothing loads, so an export that was killed cannot pass for a whole one."""
     places = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
+    size = width * sum(math.prod(tensor.shape) for tensors in files.values() for tensor in tensors)
     index = {INDEX_FILE: {"metadata": {"total_size": size}, "weight_map": places}} if len(files) > 1 else {}
-    described = {**index, "generation_config.json": ids, CONFIG_FILE: settings | ids}
+    described = {**index, GENERATION_FILE: generation, CONFIG_FILE: settings}
     return {name: json.dumps(values, indent=2).encode() for name, values in described.items()}
 
 

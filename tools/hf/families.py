@@ -19,6 +19,13 @@ class Family(NamedTuple):
     """Its names for the keys of `model.experts`."""
     names: Mapping[str, str] = {}
     """Its words in the names of tensors, for those of our parts."""
+    may_have_bias: bool = False
+    """With `attention_bias`, q, k and v have biases. So has attention's output, for which Longstride writes zeros."""
+
+    def tensor_name(self, usual: str) -> str:
+        for ours, theirs in self.names.items():
+            usual = usual.replace(ours, theirs)
+        return usual
 
 
 def _from_max_window_layers(settings: Settings, layer: int) -> bool:
@@ -36,7 +43,7 @@ _DENSE_QWEN = _QWEN | {"num_key_value_heads": 32, "max_window_layers": 28, "laye
 _OLMO = {"norm_position": "after", "qk_norm": "whole"}
 
 FAMILIES = {  # An export takes the first that computes the model.
-    "llama": Family("LlamaForCausalLM", {}),
+    "llama": Family("LlamaForCausalLM", {}, may_have_bias=True),
     "mistral": Family("MistralForCausalLM", _MISTRAL, is_local=lambda *_: True),
     "qwen2": Family("Qwen2ForCausalLM", _DENSE_QWEN, {"qkv_bias": True}, _from_max_window_layers),
     "qwen3": Family("Qwen3ForCausalLM", _DENSE_QWEN | {"head_dim": 128}, {"qk_norm": True}, _from_max_window_layers),
@@ -53,6 +60,7 @@ FAMILIES = {  # An export takes the first that computes the model.
         | {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True, "sliding_window": None}
         | {"layer_types": None, "no_rope_layers": None, "no_rope_layer_interval": 4},
         is_local=_no_rope,
+        may_have_bias=True,
     ),
     "gemma3_text": Family(
         "Gemma3ForCausalLM",

@@ -12,19 +12,16 @@ import yaml
 
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
+from longstride.data.base.redaction import redact
 from longstride.data.base.units import format_bytes
-from longstride.data.corpus.tokenizer import (
-    SETTINGS_FILE,
-    TOKENIZER_FILE,
-    TOKENIZER_FILES,
-    HuggingFaceTokenizer,
-    Tokenizer,
-)
+from longstride.data.corpus.tokenizer import TOKENIZER_FILE
 from longstride.tools.hf.architecture import from_settings
 from longstride.tools.hf.destination import check_destination
+from longstride.tools.hf.families import FAMILIES
 from longstride.tools.hf.source import CONFIG_FILE, DTYPES, ModelFiles, Weights
-from longstride.tools.hf.tensors import EMBEDDING, HEAD, Tensor, tensor_groups
-from longstride.tools.hf.tokenizer_files import template_start, tokenizer_files
+from longstride.tools.hf.tensors import EMBEDDING, HEAD, ZEROS, Tensor, tensor_groups
+from longstride.tools.hf.token_ids import stated_tokens
+from longstride.tools.hf.tokenizer_files import model_tokenizer, tokenizer_files
 from longstride.trainer.checkpoint.write import write_checkpoint
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.evaluation.stored_tokenizer import tokenizer_item
@@ -37,8 +34,8 @@ _CONTINUE_HEADER = (
     "# Goes on training these weights. Extend it, and give it sources written with the tokenizer beside it.\n"
 )
 _DERIVED = ".rotary_emb.inv_freq"  # Early Llama files store these frequencies, which follow from the config.
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_MOST_PROBLEMS = 8
+_MOST_PROBLEMS = 4
+"""Of each kind."""
 
 
 def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[str, Any]:
@@ -46,6 +43,8 @@ def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[s
     check_destination(out, 0)
     files = ModelFiles(name, revision)
     if (settings := files.read_json(CONFIG_FILE)) is None:
+        if files.find("adapter_config.json"):
+            raise InputError(f"{name} holds only an adapter. Merge it into its model, with PEFT's merge_and_unload.")
         raise InputError(f"{name} has no {CONFIG_FILE}, so it is not a model in Hugging Face's format.")
     model, max_length = from_settings(settings, f"{name}/{CONFIG_FILE}")
     size = 4 * parameter_count(model)
@@ -57,18 +56,19 @@ def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[s
     if dropout := settings.get("attention_dropout"):
         log.warning(f"{name} sets attention_dropout to {dropout}. Longstride has none, and will train without it.")
 
-    tokenizer, weights = _read_tokenizer(files, model, settings), Weights(files)
-    if model.tie_embeddings and HEAD in weights.layouts and EMBEDDING not in weights.layouts:
-        weights.rename(HEAD, EMBEDDING)  # safetensors keeps one name of a shared tensor, and it may be either.
+    tokenizer = model_tokenizer(files, model.vocab_size, settings)
+    weights = Weights(files, FAMILIES[settings["model_type"]].tensor_name)
+    if model.tie_embeddings and HEAD in weights.places and EMBEDDING not in weights.places:
+        weights.places[EMBEDDING] = weights.places.pop(HEAD)  # safetensors keeps either name of a shared tensor.
     tensors = [tensor for group in tensor_groups(model, settings["model_type"]) for tensor in group]
     _check_tensors(name, tensors, weights)
-    dtypes = {DTYPES[weights.layouts[tensor.name][0]] for tensor in tensors}
+    dtypes = {DTYPES[weights.places[tensor.name].dtype] for tensor in tensors}
     origin: dict[str, Any] = {
-        "name": name,
+        "name": redact(name),
         "dtype": dtypes.pop() if len(dtypes) == 1 else "float32",
         "max_length": max_length,
     }
-    origin["token_ids"] = {key: settings[key] for key in _TOKEN_IDS if key in settings}
+    origin |= stated_tokens(files, settings, tokenizer)
     texts = tokenizer_files(tokenizer, max_length) if tokenizer else {}
     if tokenizer:
         tokenizer.file_content, origin["adds_bos"] = texts[TOKENIZER_FILE], tokenizer.wants_bos
@@ -89,48 +89,32 @@ def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[s
     }
 
 
-def _read_tokenizer(files: ModelFiles, model: ModelConfig, config: dict[str, Any]) -> Tokenizer | None:
-    if (path := next(filter(None, map(files.find, TOKENIZER_FILES)), None)) is None:
-        log.warning(f"{files.name} has no {TOKENIZER_FILE}, so the checkpoint will hold no tokenizer.")
-        return None
-    settings = (files.read_json("special_tokens_map.json") or {}) | (files.read_json(SETTINGS_FILE) or {})
-    tokenizer = HuggingFaceTokenizer(files.name, str(path), path.read_bytes(), settings)
-    if tokenizer.eos_id is None and config.get("eos_token_id") in range(tokenizer.vocab_size):
-        tokenizer.eos_id = config["eos_token_id"]
-    if (start := template_start(tokenizer)) is not None:
-        tokenizer.bos_id = start
-    elif "bos_token" not in settings and config.get("bos_token_id", 0) is None:
-        tokenizer.bos_id = None
-    # A bare SentencePiece model has no template, and Llama's class adds BOS unless it is told not to.
-    adds_bos = settings.get("add_bos_token", start is not None or path.name != TOKENIZER_FILE)
-    tokenizer.wants_bos = bool(adds_bos) and tokenizer.bos_id is not None
-    if tokenizer.vocab_size > model.vocab_size:
-        log.warning(f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the model has only {model.vocab_size:,}.")
-    return tokenizer
-
-
 def _check_tensors(name: str, tensors: Sequence[Tensor], weights: Weights) -> None:
-    layouts, problems = dict(weights.layouts), []
+    places, missing, unfit = dict(weights.places), [], []
     for tensor in tensors:
-        dtype, shape = layouts.pop(tensor.name, (None, None))
-        if dtype is None:
-            problems.append(f"{tensor.name} is missing")
-        elif dtype not in DTYPES:
-            problems.append(f"{tensor.name} is of type {dtype}, and only {', '.join(DTYPES)} can be imported")
-        elif shape != tensor.shape:
-            problems.append(f"{tensor.name} has the shape {shape}, but {CONFIG_FILE} calls for {tensor.shape}")
-    if layouts.pop(HEAD, None) and not problems and not _head_is_a_copy(weights):
-        problems.append(f"{HEAD} differs from {EMBEDDING}, though tie_word_embeddings is true")
-    problems += [f"{extra} has no place in Longstride's model" for extra in layouts if not extra.endswith(_DERIVED)]
-    if problems:
-        more = [f"and {len(problems) - _MOST_PROBLEMS:,} more"] * (len(problems) > _MOST_PROBLEMS)
-        raise InputError("\n  ".join([f"{name} cannot be imported:", *problems[:_MOST_PROBLEMS], *more]))
+        if (place := places.pop(tensor.name, None)) is None:
+            missing.append(f"{tensor.name} is missing")
+        elif place.dtype not in DTYPES:
+            unfit.append(f"{place.name} is of type {place.dtype}, and only {', '.join(DTYPES)} can be imported")
+        elif place.shape != tensor.shape:
+            which = f"{tensor.name}, a part of the fused {place.name}," if place.part else place.name
+            unfit.append(f"{which} has the shape {place.shape}, but {CONFIG_FILE} calls for {tensor.shape}")
+        elif tensor.array == ZEROS and weights.read(tensor.name).any():
+            unfit.append(f"{place.name} is not zero (attention_bias), but in Longstride only q, k and v have a bias")
+    if places.pop(HEAD, None) and not (missing or unfit) and not _head_is_a_copy(weights):
+        unfit.append(f"{HEAD} differs from {EMBEDDING}, though tie_word_embeddings is true")
+    extra = dict.fromkeys(place.name for place in places.values() if not place.name.endswith(_DERIVED))
+    lines = []
+    for problems in (missing, unfit, [f"{each} has no place in Longstride's model" for each in extra]):
+        more = len(problems) - _MOST_PROBLEMS
+        lines += [*problems[:_MOST_PROBLEMS], *[f"and {more:,} more like these"] * (more > 0)]
+    if lines:
+        raise InputError("\n  ".join([f"{name} cannot be imported:", *lines]))
 
 
 def _head_is_a_copy(weights: Weights) -> bool:
     """Some tied models store their one table twice."""
-    alike = weights.layouts[HEAD] == weights.layouts[EMBEDDING]
-    return alike and np.array_equal(weights.read(HEAD), weights.read(EMBEDDING))
+    return weights.places[HEAD].dtype in DTYPES and np.array_equal(weights.read(HEAD), weights.read(EMBEDDING))
 
 
 def _stacked(model: ModelConfig, tensors: Sequence[Tensor], weights: Weights) -> dict[str, jax.Array]:

@@ -1,9 +1,11 @@
 """A model in Hugging Face's format, in a folder or on the hub. Nothing in it is ever run or unpickled."""
 
+import itertools
 import json
 import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (It teaches NumPy the bfloat16 that safetensors asks it for.)
 import numpy as np
@@ -15,6 +17,11 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 16 << 20
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+"""What torch.compile, FSDP and activation checkpointing put into the names of the modules that they wrap."""
+_LAST_NORM = re.compile(r"((?:\w+\.)*?)(model\.)?norm\.weight")
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(?:\.weight)?")
+_MOST_EXPERTS = 65_536
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -22,18 +29,18 @@ class ModelFiles:
     """From the hub each file is fetched when it is asked for, so a model that is refused costs only its config."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision, self._folder = name, revision, Path(name).expanduser()
-        self.is_local = self._folder.is_dir()
+        self.name, self.revision, self.folder = name, revision, Path(name).expanduser()
+        self.is_local = self.folder.is_dir()
         if self.is_local and revision:
             raise InputError(f"--revision is for a model on the hub, but {name} is a folder.")
-        if self._folder.is_file():
+        if self.folder.is_file():
             raise InputError(f"{name} is a file. Name the folder that holds {CONFIG_FILE} and the weights.")
         if not self.is_local and not _HUB_NAME.fullmatch(name):
             raise MissingPathError(f"{name}: there is no such folder, and it is not a name like owner/model.")
 
     def find(self, file: str) -> Path | None:
         if self.is_local:
-            return self._folder / file if (self._folder / file).is_file() else None
+            return self.folder / file if (self.folder / file).is_file() else None
         hub = import_extra("huggingface_hub", "hf")
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
@@ -62,30 +69,38 @@ class ModelFiles:
         return values
 
 
-class Weights:
-    """The tensors of all of a model's safetensors files."""
+class Place(NamedTuple):
+    """Where a tensor is stored."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    path: Path
+    name: str
+    dtype: str
+    """As safetensors names it."""
+    shape: tuple[int, ...]
+    part: tuple[int | slice, ...] = ()
+    """Which part of the stored tensor it is, if not all."""
+
+
+class Weights:
+    """The tensors of all of a model's safetensors files, under the names that transformers usually saves."""
+
+    def __init__(self, files: ModelFiles, usual_name: Callable[[str], str]) -> None:
         self._safetensors = import_extra("safetensors", "hf")
-        self._paths: dict[str, Path] = {}
-        self._stored_as: dict[str, str] = {}
-        self.layouts: dict[str, tuple[str, tuple[int, ...]]] = {}
-        """Each tensor's type, as safetensors names it, and its shape."""
+        stored = []
         for path in _weight_files(files):
             with self._open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (It is not a mapping.)
-                    if name in self._paths:
-                        raise InputError(f"{name} is in both {self._paths[name]} and {path}.")
-                    part = file.get_slice(name)
-                    self._paths[name], self.layouts[name] = path, (part.get_dtype(), tuple(part.get_shape()))
-
-    def rename(self, old: str, new: str) -> None:
-        self.layouts[new], self._stored_as[new] = self.layouts.pop(old), old
+                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (It is not a mapping.)
+                stored += [Place(path, name, part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()]
+        self.places: dict[str, Place] = {}
+        for plain, whole in zip(_unwrapped([place.name for place in stored]), stored, strict=True):
+            for name, place in _experts_apart(plain, whole):
+                if (other := self.places.setdefault(usual_name(name), place)) is not place:
+                    raise InputError(f"{name} is in both {other.path}, as {other.name}, and {place.path}.")
 
     def read(self, name: str) -> np.ndarray:
-        name = self._stored_as.get(name, name)
-        with self._open(self._paths[name]) as file:
-            return np.asarray(file.get_tensor(name))
+        place = self.places[name]
+        with self._open(place.path) as file:
+            return np.asarray(file.get_slice(place.name)[place.part] if place.part else file.get_tensor(place.name))
 
     def _open(self, path: Path) -> Any:
         try:
@@ -94,13 +109,38 @@ class Weights:
             raise InputError(f"{path} cannot be read as safetensors. Is the copy complete? {error}") from error
 
 
+def _unwrapped(names: Sequence[str]) -> list[str]:
+    """A model that was saved inside another module, such as DDP's, has its prefix. A bare decoder lacks `model.`."""
+    names = [_WRAPPERS.sub("", name) for name in names]
+    if len(found := list(filter(None, map(_LAST_NORM.fullmatch, names)))) != 1:
+        return names
+    outer, inner = found[0].groups()
+    names = [name.removeprefix(outer) for name in names]
+    return names if inner else [name if name.startswith("lm_head.") else f"model.{name}" for name in names]
+
+
+def _experts_apart(name: str, place: Place) -> Iterator[tuple[str, Place]]:
+    """transformers 5 holds a layer's experts in two tensors. In each expert's `gate_up_proj` the gate comes first."""
+    if not (fused := _FUSED.fullmatch(name)) or len(place.shape) != 3 or place.shape[0] > _MOST_EXPERTS:
+        yield name, place
+        return
+    experts, rows, columns = place.shape
+    cuts = {"down": (0, rows)} if fused[2] == "down" else {"gate": (0, rows // 2), "up": (rows // 2, rows)}
+    for expert, (matrix, (start, end)) in itertools.product(range(experts), cuts.items()):
+        part = place._replace(shape=(end - start, columns), part=(expert, slice(start, end)))
+        yield f"{fused[1]}.{expert}.{matrix}_proj.weight", part
+
+
 def _weight_files(files: ModelFiles) -> list[Path]:
     if single := files.find(WEIGHTS_FILE):
         return [single]
     if (index := files.read_json(INDEX_FILE)) is None:
+        problem = f"{files.name} has neither {WEIGHTS_FILE} nor {INDEX_FILE}."
+        if files.is_local and (other := min(files.folder.glob("*.safetensors"), default=None)):
+            raise InputError(f"{problem} It has {other.name}: copy its index too, or rename it if it is the only file.")
         raise InputError(
-            f"{files.name} has neither {WEIGHTS_FILE} nor {INDEX_FILE}. Pickled weights (pytorch_model.bin) are not "
-            "read, since loading them can run code: save the model again with transformers' save_pretrained."
+            f"{problem} Pickled weights (pytorch_model.bin) are not read, since loading them can run code: save the "
+            "model again with transformers' save_pretrained."
         )
     places = index.get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) and "/" not in name for name in places.values()):

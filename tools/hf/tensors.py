@@ -12,6 +12,8 @@ from longstride.trainer.model.size import FINAL_NORM, MLP_NORM, Slot, layer_slot
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+ZEROS = ""
+"""In place of an array, for a tensor that transformers needs and Longstride's model does not have."""
 
 
 class Tensor(NamedTuple):
@@ -43,9 +45,7 @@ def tensor_groups(model: ModelConfig, family: str) -> list[list[Tensor]]:
                 continue
             if weight.hf_name is None:
                 raise InputError(f"The weight {ours}/{path} has no name in transformers, so the model cannot go there.")
-            name = f"{theirs}.{weight.hf_name}"
-            for usual, word in FAMILIES[family].names.items():
-                name = name.replace(usual, word)
+            name = FAMILIES[family].tensor_name(f"{theirs}.{weight.hf_name}")
             if "experts" not in weight.axes:
                 yield Tensor(name, weight.shape[::-1], f"{ours}/{path}", place)
             for expert in range(weight.axes.get("experts", 0)):
@@ -61,6 +61,9 @@ def tensor_groups(model: ModelConfig, family: str) -> list[list[Tensor]]:
         for name, stack in stacks(model).items()
         for index, layer in enumerate(stack.layers)
     ]
+    if model.qkv_bias and FAMILIES[family].may_have_bias:
+        for layer, group in enumerate(layers):
+            group.append(Tensor(f"model.layers.{layer}.self_attn.o_proj.bias", (model.dim,), ZEROS))
     head = [] if model.tie_embeddings else [Tensor(HEAD, table, "params/head")]
     last = [*tensors(model, FINAL_NORM, "model", "params", ()), *head]
     return [[Tensor(EMBEDDING, table, "params/embedding")], *layers, last]

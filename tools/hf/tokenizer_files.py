@@ -1,83 +1,93 @@
-"""A tokenizer as the files that transformers' AutoTokenizer loads, set up to encode as the model was trained."""
+"""The tokenizer of a model that is imported or exported, set up to encode as the model was trained."""
 
 import json
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from longstride.data.base.errors import InputError, import_extra
+from longstride.data.corpus.conversion import QWEN_PATTERN
+from longstride.data.corpus.special_tokens import listed_ids, named_token
 from longstride.data.corpus.tokenizer import (
     ADD_BOS_KEY,
     SETTINGS_FILE,
     TOKENIZER_FILE,
+    TOKENIZER_FILES,
     HuggingFaceTokenizer,
     Tokenizer,
     bytes_vocabulary,
-    load_tokenizer,
+    read_tokenizer,
+    templated,
 )
-from longstride.data.sampling.recipe import Recipe
+from longstride.tools.hf.source import ModelFiles
 from longstride.trainer.checkpoint.stored import StoredStep
-from longstride.trainer.evaluation.stored_tokenizer import stored_record, stored_tokenizer
+from longstride.trainer.evaluation.stored_tokenizer import trained_tokenizer
 
 log = logging.getLogger(__name__)
+
+
+def model_tokenizer(files: ModelFiles, vocab_size: int, config: Mapping[str, Any]) -> HuggingFaceTokenizer | None:
+    """That of a model in Hugging Face's format, whose config.json is `config`."""
+    if (path := next(filter(None, map(files.find, TOKENIZER_FILES)), None)) is None:
+        log.warning(f"{files.name} has no {TOKENIZER_FILE}, so the checkpoint will hold no tokenizer.")
+        return None
+    tokenizer = read_tokenizer(files.name, path, files.find, of_a_model=True)
+    settings, start = tokenizer.settings, tokenizer.template_start
+    stated = {role: listed_ids(config.get(f"{role}_token_id")) for role in ("bos", "eos")}
+    if tokenizer.eos_id is None:
+        tokenizer.eos_id = next((each for each in stated["eos"] if each < tokenizer.vocab_size), None)
+    elif (own := named_token(settings, "eos_token")) not in (None, chosen := tokenizer.token(tokenizer.eos_id)):
+        log.info(f"Documents will end with the model's EOS, {chosen}, though its {SETTINGS_FILE} names {own}.")
+    if start is not None:
+        tokenizer.bos_id = start
+    elif "bos_token" not in settings and config.get("bos_token_id", 0) is None:
+        tokenizer.bos_id = None
+    elif "bos_token" not in settings and tokenizer.bos_id is None:
+        tokenizer.bos_id = next((each for each in stated["bos"] if each in tokenizer.added_tokens), None)
+    # A bare SentencePiece model has no template, and Llama's class adds BOS unless it is told not to.
+    adds_bos = settings.get("add_bos_token", start is not None or path.suffix == ".model")
+    tokenizer.wants_bos = bool(adds_bos) and tokenizer.bos_id is not None
+    if beyond := [token for each, token in tokenizer.added_tokens.items() if each >= vocab_size]:
+        tokenizer.backend.add_special_tokens(beyond)  # The model cannot read them, so no text may become one.
+        tokenizer.file_content = tokenizer.backend.to_str().encode()
+    if (needed := tokenizer.needed_vocab_size) > vocab_size:
+        raise InputError(
+            f"{path} needs a vocabulary of {needed:,}, but the model has only {vocab_size:,}. Is it this model's?"
+        )
+    return tokenizer
 
 
 def choose_tokenizer(
     stored: StoredStep, named: str | None, vocab_size: int, bos: bool | None = None
 ) -> Tokenizer | None:
-    """The checkpoint's own, or one that the user names and that nothing known of the checkpoint contradicts."""
-    if named is None:
-        if (tokenizer := stored_tokenizer(stored)) is None:
-            log.warning(f"{stored.location} holds no tokenizer, so the export has none. To add one: --tokenizer")
-            return None
-    else:
-        tokenizer, record = load_tokenizer(named), stored_record(stored)
-        if record and record.identity and not record.matches(tokenizer.record):
-            raise InputError(f"{named} is not the tokenizer that this model was trained with, which is {record.name}.")
-        if tokenizer.vocab_size > vocab_size:
-            raise InputError(f"{named} has {tokenizer.vocab_size:,} tokens, but the model has only {vocab_size:,}.")
-    if (start := template_start(tokenizer)) is not None:
-        tokenizer.bos_id, tokenizer.wants_bos = start, True
-    usual = tokenizer.bos_id
-    if "recipe" in stored.item_hashes:
-        _follow_training(tokenizer, stored)
-    if bos is None and start is not None and not tokenizer.wants_bos:
-        log.warning("Training saw no BOS, as far as the checkpoint knows, so the export adds none. To add it: --bos")
-    elif bos is not None:
-        tokenizer.bos_id, tokenizer.wants_bos = tokenizer.bos_id if tokenizer.wants_bos else usual, bos
-        if bos and tokenizer.bos_id is None:
-            raise InputError(f"--bos: {tokenizer.name} has no BOS token.")
+    """For an export: the checkpoint's own, or one that the user names."""
+    if (tokenizer := trained_tokenizer(stored, named, bos)) is None:
+        log.warning(f"{stored.location} holds no tokenizer, so the export has none. To add one: --tokenizer")
+    elif named and (needed := tokenizer.needed_vocab_size) > vocab_size:
+        raise InputError(f"{named} has {needed:,} tokens, but the model has only {vocab_size:,}.")
+    elif bos is None and tokenizer.template_start is not None and not tokenizer.wants_bos:
+        log.info("Training saw no BOS, so the export adds none. To add it: --bos")
     return tokenizer
 
 
-def template_start(tokenizer: Tokenizer) -> int | None:
-    """The id that a tokenizer.json puts before every text."""
+def splits_like_qwen(tokenizer: Tokenizer | None) -> bool:
+    """Whether transformers' Qwen2Tokenizer, which keeps only its vocabulary and merges, gives the same ids."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
-        return None
-    encoded = _templated(tokenizer.backend)
-    return int(encoded.ids[0]) if encoded.special_tokens_mask[0] else None
+        return tokenizer is None
+    layout = json.loads(tokenizer.backend.to_str())
+    match (layout["pre_tokenizer"] or {}).get("pretokenizers"):
+        case [
+            {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ] if pattern == QWEN_PATTERN:
+            model = layout["model"]
+            options = ("byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+            return layout["normalizer"] == {"type": "NFC"} and "merges" in model and not any(map(model.get, options))
+    return False
 
 
-def _follow_training(tokenizer: Tokenizer, stored: StoredStep) -> None:
-    """Take the separators of the source that the model has read the most of."""
-    recipe, record = Recipe.from_json(stored.item("recipe")), stored_record(stored)
-    drawn = recipe.drawn(stored.step)
-    name = max(drawn, key=lambda name: drawn[name].tokens)
-    stock, (kind, _, stated) = recipe.stocks[name], recipe.stocks[name].boundaries.partition(" ")
-    declared = stored.item("config")["data"]["sources"].get(name, {}).get("tokenizer")
-    # A recipe that does not record its BOS has it in its boundaries, or in the manifest's record of the tokenizer.
-    recorded = record.bos_id if record and not (declared and record.bos_id == record.eos_id) else None
-    bos = stock.bos_id if stock.bos_id is not None else int(stated) if kind == "bos_id" else recorded
-    eos = int(stated) if kind == "eos_id" else stock.loss.stop_id if stock.loss else None
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        special = {*tokenizer.backend.get_added_tokens_decoder(), tokenizer.eos_id, tokenizer.bos_id, recorded}
-        tokenizer.eos_id = eos if eos is not None and eos in special else tokenizer.eos_id
-        tokenizer.bos_id = bos if bos in special else None
-    else:
-        tokenizer.bos_id = bos if bos in (256, 257) else None
-    tokenizer.wants_bos = tokenizer.bos_id is not None
-
-
-def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, max_length: int, roles: Mapping[str, str] = {}) -> dict[str, bytes]:
+    """The files that transformers' AutoTokenizer loads. `roles` names tokens as a tokenizer_config.json does."""
     content = tokenizer.file_content or _bytes_tokenizer(tokenizer.vocab_size > 257 or tokenizer.bos_id == 257)
     special = {"eos_token": tokenizer.eos_id, "bos_token": tokenizer.bos_id}
     names = {role: None if token_id is None else tokenizer.token(token_id) for role, token_id in special.items()}
@@ -87,7 +97,9 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int) -> dict[str, bytes]:
         "model_max_length": max_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        **dict.fromkeys(("pad_token", "unk_token")),  # Left out, a model's own class would add tokens for them.
         **names,
+        **roles,
         **dict.fromkeys(("add_bos_token", ADD_BOS_KEY), tokenizer.wants_bos),
     }
     start = [(names["bos_token"], tokenizer.bos_id)] * tokenizer.wants_bos
@@ -103,20 +115,12 @@ def _starting_with(start: list[tuple[str | None, int | None]], content: bytes) -
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
-    if (
-        _templated(backend).ids[:-1] != [token_id for _, token_id in start]
-        or _templated(backend).special_tokens_mask[-1]
-    ):
+    encoded = templated(backend)
+    if encoded.ids[:-1] != [token_id for _, token_id in start] or encoded.special_tokens_mask[-1]:
         bos = ["BOS"] * len(start)
         tokens = [{"id": "BOS", "ids": [token_id], "tokens": [token]} for token, token_id in start]
         backend.post_processor = tokenizers.processors.TemplateProcessing([*bos, "$A"], [*bos, "$A", "$B:1"], tokens)
     return content if backend.to_str() == before else str(backend.to_str()).encode()
-
-
-def _templated(backend: Any) -> Any:
-    """A text of one token, with what the tokenizer's template puts round it."""
-    tokenizers = import_extra("tokenizers", "hf")
-    return backend.post_process(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a"))
 
 
 def _bytes_tokenizer(has_bos: bool) -> bytes:

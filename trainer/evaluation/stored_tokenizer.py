@@ -4,7 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from longstride.data.base.errors import InputError
-from longstride.data.corpus.tokenizer import BYTES, HuggingFaceTokenizer, Tokenizer, TokenizerRecord
+from longstride.data.corpus.special_tokens import listed_ids
+from longstride.data.corpus.tokenizer import BYTES, HuggingFaceTokenizer, Tokenizer, TokenizerRecord, load_tokenizer
+from longstride.data.sampling.recipe import Recipe
 from longstride.trainer.checkpoint.context import CONTEXT_ITEM
 from longstride.trainer.checkpoint.stored import StoredStep
 
@@ -37,15 +39,79 @@ def prompting_tokenizer(stored: StoredStep) -> Tokenizer | None:
     return tokenizer
 
 
+def trained_tokenizer(stored: StoredStep, named: str | None = None, bos: bool | None = None) -> Tokenizer | None:
+    """The checkpoint's own or a named one, with the model's EOS, and `wants_bos` as in training or as `bos` says."""
+    if (tokenizer := stored_tokenizer(stored) if named is None else load_tokenizer(named)) is None:
+        return None
+    record = stored_record(stored)
+    if named and record and record.identity and not record.matches(tokenizer.record):
+        raise InputError(f"{named} is not the tokenizer that this model was trained with, which is {record.name}.")
+    if (start := tokenizer.template_start) is not None:
+        tokenizer.bos_id, tokenizer.wants_bos = start, True
+    usual = tokenizer.bos_id
+    if "recipe" in stored.item_hashes:
+        _follow_training(tokenizer, stored, record)
+    if bos is not None:
+        tokenizer.bos_id, tokenizer.wants_bos = tokenizer.bos_id if tokenizer.wants_bos else usual, bos
+        if bos and tokenizer.bos_id is None:
+            raise InputError(f"--bos: {tokenizer.name} has no BOS token.")
+    return tokenizer
+
+
+def _follow_training(tokenizer: Tokenizer, stored: StoredStep, record: TokenizerRecord | None) -> None:
+    """Take the separators of the source that the model has read the most of, where it is known to have others."""
+    recipe = Recipe.from_json(stored.item("recipe"))
+    drawn = recipe.drawn(stored.step)
+    name = max(drawn, key=lambda name: drawn[name].tokens)
+    stock, (kind, _, stated) = recipe.stocks[name], recipe.stocks[name].boundaries.partition(" ")
+    if kind == "none" and not (record and record.identity):
+        return  # Nothing showed where its documents start, or with what.
+    declared = stored.item("config")["data"]["sources"].get(name, {}).get("tokenizer")
+    # A recipe that does not record its BOS has it in its boundaries, or in the manifest's record of the tokenizer.
+    recorded = record.bos_id if record and not (declared and record.bos_id == record.eos_id) else None
+    bos = stock.bos_id if stock.bos_id is not None else int(stated) if kind == "bos_id" else recorded
+    in_text = stock.in_text or ()
+    if bos in in_text and not tokenizer.wants_bos:
+        bos = None  # It starts every turn of a chat, so a prompt spells it.
+    # A separator that comes first is also how the model stops, except in chats, which hold the tokenizer's EOS.
+    is_chat = tokenizer.eos_id in in_text or (kind == "index" and stock.loss and stock.loss.masks)
+    first = stock.loss.stop_id if stock.loss and not is_chat else None
+    eos = int(stated) if kind == "eos_id" else first
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        special = {*tokenizer.added_tokens, tokenizer.eos_id, tokenizer.bos_id, recorded}
+        tokenizer.eos_id = eos if eos is not None and eos in special else tokenizer.eos_id
+        tokenizer.bos_id = bos if bos in special else None
+    else:
+        tokenizer.bos_id = bos if bos in (256, 257) else None
+    tokenizer.wants_bos = tokenizer.bos_id is not None
+
+
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A text as the start of a document. With no BOS, an empty one is the end of the document before."""
-    ids = [tokenizer.bos_id] * (tokenizer.bos_id is not None) + tokenizer.encode(text).tolist()
-    if not ids and tokenizer.eos_id is None:
+    return as_start(tokenizer, tokenizer.encode(text).tolist())
+
+
+def as_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """A text's ids as the start of a document. With no BOS, an empty one is the end of the document before."""
+    if tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
+        ids = [tokenizer.bos_id, *ids]
+    if ids:
+        return ids
+    if tokenizer.eos_id is None:
         raise InputError(f"A prompt or context is empty, and {tokenizer.name} has no BOS or EOS to start from.")
-    return ids or [tokenizer.eos_id]
+    return [tokenizer.eos_id]
 
 
 def inherited_tokens(stored: StoredStep) -> dict[str, Any]:
     """What the files of the imported model that these weights go back to said of its special tokens."""
     known = stored.optional_item("origin") or stored.optional_item(CONTEXT_ITEM)
-    return {key: known[key] for key in ("token_ids", "generation_ids", "token_roles") if key in known}
+    keys = ("tokens_of", "token_ids", "generation_ids", "token_roles")
+    return {key: known[key] for key in keys if key in known}
+
+
+def other_stops(stored: StoredStep, tokenizer: Tokenizer) -> list[int]:
+    """The special tokens at which that model stopped, such as a chat's end of turn, if this is its tokenizer."""
+    known = inherited_tokens(stored)
+    if known.get("tokens_of") != tokenizer.identity or not isinstance(tokenizer, HuggingFaceTokenizer):
+        return []
+    ids = known["generation_ids"].get("eos_token_id") or known["token_ids"].get("eos_token_id")
+    return [each for each in listed_ids(ids) if each in tokenizer.added_tokens]

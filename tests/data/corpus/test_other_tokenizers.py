@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,6 +12,7 @@ import sentencepiece
 import tiktoken
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, normalizers, pre_tokenizers
 
+from longstride.data.base.errors import InputError
 from longstride.data.corpus.conversion import byte_spellings
 from longstride.data.corpus.tokenizer import load_tokenizer
 from support.shards import open_data, write_source
@@ -45,6 +47,37 @@ def test_a_sentencepiece_model_gives_its_own_ids(tmp_path, options):
     original = train_sentencepiece(tmp_path / "tokenizer.model", **options)
     prepare_records(tmp_path, TEXTS, "--tokenizer", tmp_path, "--bos", "dedup.near=off")
     assert documents_of(tmp_path / "out/train") == original.encode(TEXTS, add_bos=True, add_eos=True)
+
+
+@pytest.mark.parametrize("rule", ["nmt_nfkc", "nfkc", "nmt_nfkc_cf", "identity"])
+def test_accents_are_normalized_as_sentencepiece_does_it(tmp_path, rule):
+    options = {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False}
+    original = train_sentencepiece(tmp_path / "a.model", normalization_rule_name=rule, **options)
+    words = "Tiếng Việt|Ẹ̀kọ́|ｶﾞｷﾞ|한국어|がぎ|हिन्दी ज़रूर|কো|น้ำ|Ёж|a\r\nb|ª\u0301|\u0301a|™\ufe0f|Tiê\u0301ng Viê\u0323t"
+    texts = [*words.split("|"), "\u0645\u0651\u064e\u062f"]  # Arabic is typed with its marks out of Unicode's order.
+    ours = load_tokenizer(tmp_path / "a.model")
+    for text in (*texts, *(unicodedata.normalize("NFD", text) for text in texts)):
+        assert ours.encode(text).tolist() == original.encode(text), ascii(text)
+
+
+def test_a_vocabulary_with_its_merges_is_a_tokenizer(tmp_path):
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(MANUAL, 400, special_tokens=["<|endoftext|>"], show_progress=False)
+    trained.save_model(str(tmp_path))
+    (merges := tmp_path / "merges.txt").write_bytes(merges.read_bytes().replace(b"\n", b"\r\n"))
+    for path in (tmp_path, tmp_path / "vocab.json", merges):
+        ours = load_tokenizer(path)
+        assert (ours.eos_id, ours.encode(TEXTS[-2]).tolist()) == (0, trained.encode(TEXTS[-2]).ids)
+
+    settings = {"eos_token": "<end>", "added_tokens_decoder": {"400": {"content": "<end>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(tmp_path).eos_id == 400
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "CLIPTokenizer"}))
+    with pytest.raises(InputError, match="how it splits text is not known"):
+        load_tokenizer(tmp_path)
+    merges.unlink()
+    with pytest.raises(InputError, match=r"Put its merges\.txt beside it"):
+        load_tokenizer(tmp_path)
 
 
 def test_a_sentencepiece_model_can_be_declared_for_other_tools_shards(tmp_path):

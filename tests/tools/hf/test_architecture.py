@@ -4,6 +4,7 @@ from longstride.data.base.errors import InputError
 from longstride.tools.hf.architecture import from_settings, to_settings
 from longstride.tools.hf.families import FAMILIES
 from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model.layer_kinds import layer_kinds
 from support.hugging_face import SETTINGS
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -33,7 +34,7 @@ def test_a_model_survives_the_round_trip(keys, family):
     model = ModelConfig(**keys)
     settings = to_settings(model, max_length=9000, dtype="float32")
     assert settings["model_type"] == family
-    assert from_settings(settings, "config.json") == (model, 9000)
+    assert from_settings(settings, "config.json") == (model, 8 * 8192 if "yarn" in str(keys) else 9000)
 
 
 @pytest.mark.parametrize(
@@ -41,13 +42,38 @@ def test_a_model_survives_the_round_trip(keys, family):
     [
         ({"window": 8, "window_pattern": "LG", "norm_position": "around"}, "model.norm_position"),
         ({"attention_scale": 0.3}, "model.attention_scale"),
-        ({"experts": EXPERTS | {"score": "sigmoid"}}, "model.experts"),
-        (OLMO | {"window": 8, "window_pattern": "LG", "local_rope_theta": 50}, "model.rope_pattern"),
+        ({"experts": EXPERTS | {"score": "sigmoid"}}, "has model.experts.score=sigmoid together"),
+        ({"experts": EXPERTS | {"shared": 1}}, "has model.experts.shared=1 together"),
+        ({"qk_norm": True, "qkv_bias": True}, "has model.qk(_norm|v_bias)=true together"),
+        (OLMO | {"window": 8, "window_pattern": "LG", "local_rope_theta": 50}, "model.local_rope_theta=50"),
     ],
 )
 def test_a_model_that_no_family_computes_is_not_exported(keys, named):
     with pytest.raises(InputError, match=named):
         to_settings(ModelConfig(**keys), max_length=64, dtype="float32")
+
+
+@pytest.mark.parametrize(("keys", "family"), [({}, "llama"), ({"window": 64, "window_pattern": "GL"}, "smollm3")])
+def test_biases_with_another_tokenizer_than_qwens_go_to_another_family(keys, family):
+    model = ModelConfig(qkv_bias=True, **keys)
+    settings = to_settings(model, max_length=9000, dtype="float32", qwen_tokenizer=False)
+    assert (settings["model_type"], from_settings(settings, "config.json")[0]) == (family, model)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"qkv_bias": True, "window": 8, "window_pattern": "GGGL"},
+        {"qk_norm": True, "window": 8},
+        GEMMA | {"window": 8, "window_pattern": "LG", "local_rope_theta": 50},
+        GEMMA,
+    ],
+)
+def test_versions_that_know_no_layer_types_find_the_same_windows(keys):
+    model = ModelConfig(**keys)
+    settings = to_settings(model, max_length=9000, dtype="float32")
+    del settings["layer_types"]
+    assert layer_kinds(from_settings(settings, "config.json")[0]) == layer_kinds(model)
 
 
 def test_version_5s_spelling_of_rope_is_read():
@@ -69,7 +95,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers():
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "qwen3", "architectures": None, "attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling is of type "dynamic"'),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor"),

@@ -1,0 +1,104 @@
+"""A model's files may disagree on its special tokens, and a chat's turn markers are not its separators."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from longstride.data.base.errors import InputError
+from longstride.data.corpus.conversion import byte_spellings
+from longstride.data.corpus.manifest import write_corpus
+from longstride.data.corpus.tokenizer import load_tokenizer
+from longstride.tools.hf.importer import import_model
+from longstride.trainer.evaluation.stored_tokenizer import prompt_ids
+from support.commands import call
+from support.hugging_face import random_tensors, write_model
+
+TEXT_END, START, END = 256, 257, 258
+CHAT = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>"}
+
+
+def chat_model(folder, config, generation=None, added=(), **settings):
+    write_model(folder, random_tensors(), **config)
+    tokenizer = Tokenizer(models.BPE({spelt: byte for byte, spelt in enumerate(byte_spellings())}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def exported(checkpoint, out):
+    call("export", checkpoint, "--out", out).expect(0)
+    return [json.loads((out / f"{name}config.json").read_text()) for name in ("", "generation_", "tokenizer_")]
+
+
+def train(model, corpus):
+    run = model.with_name("run")
+    keys = (f"run.dir={run}", f"data.sources.text.path={corpus}", "train.length=1 step", "log.tensorboard=false")
+    call("train", model / "continue.yaml", *keys, "data.seq_len=16", "train.batch_size=8").expect(0)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "settings", "separator"),
+    [
+        (TEXT_END, TEXT_END, CHAT, TEXT_END),
+        (None, [TEXT_END], CHAT, TEXT_END),
+        (END, [END, TEXT_END], CHAT, END),
+        ([TEXT_END, END], None, CHAT, END),
+        (2, None, CHAT, END),
+        (START, None, CHAT, END),
+        (END, None, {"eos_token": "<|endoftext|>"}, TEXT_END),
+        ([END, 7], None, {}, END),
+    ],
+)
+def test_all_of_a_models_files_decide_its_separator(tmp_path, config, generation, settings, separator):
+    source = chat_model(tmp_path / "m", {"eos_token_id": config}, {"eos_token_id": generation}, **settings)
+    import_model(str(source), tmp_path / "model")
+    assert load_tokenizer(source).eos_id == load_tokenizer(tmp_path / "model").eos_id == separator
+
+
+@pytest.mark.usefixtures("one_device")
+def test_what_each_file_said_is_exported_again(tmp_path):
+    generation = {"eos_token_id": [END, TEXT_END], "pad_token_id": TEXT_END}
+    source = chat_model(tmp_path / "m", {"eos_token_id": TEXT_END}, generation, **CHAT, pad_token="<|endoftext|>")
+    import_model(str(source), model := tmp_path / "model")
+    config, again, settings = exported(model, tmp_path / "export")
+    assert config["eos_token_id"] == TEXT_END and generation.items() <= again.items()
+    assert (settings["eos_token"], settings["pad_token"]) == ("<|im_end|>", "<|endoftext|>")
+
+
+@pytest.mark.parametrize(
+    ("document", "eos", "start"),
+    [
+        ("<|im_start|>user {}<|im_end|>\n<|im_start|>assistant<|im_end|>\n", END, []),
+        ("<|im_start|>user {}<|im_end|><|im_start|>assistant<|im_end|>", END, []),
+        ("<|im_start|>{} is one turn<|im_end|>\n", END, [START]),
+        ("<|im_start|>{} has no end", START, [START]),
+    ],
+)
+@pytest.mark.usefixtures("one_device")
+def test_a_chats_markers_are_not_taken_for_separators(tmp_path, document, eos, start):
+    import_model(str(chat_model(tmp_path / "m", {}, **CHAT)), model := tmp_path / "model")
+    tokenizer = load_tokenizer(model)
+    documents = [tokenizer.encode(document.format(number)) for number in range(40)]
+    run = train(model, write_corpus(tmp_path / "corpus", documents, tokenizer=tokenizer))
+    config, generation, settings = exported(run, tmp_path / "export")
+    assert (config["eos_token_id"], generation["eos_token_id"]) == (eos, eos)
+    assert settings["eos_token"] == tokenizer.token(eos)
+    assert Tokenizer.from_file(str(tmp_path / "export/tokenizer.json")).encode("a").ids == [*start, 97]
+    assert prompt_ids(tokenizer, "<|im_start|>a") == [START, 97]
+
+
+@pytest.mark.usefixtures("one_device")
+def test_added_tokens_may_lie_beyond_the_models_table_and_others_may_not(tmp_path):
+    import_model(str(chat_model(tmp_path / "m", {}, added=["<image>"])), model := tmp_path / "model")
+    run = train(model, write_corpus(tmp_path / "corpus", ["Some text. " * 30], tokenizer=load_tokenizer(model)))
+    call("export", run, "--out", tmp_path / "export", "--tokenizer", model).expect(0)
+    assert load_tokenizer(tmp_path / "export").identity == load_tokenizer(tmp_path / "m").identity
+    with pytest.raises(InputError, match="needs a vocabulary of 257, but the model has only 200"):
+        import_model(str(chat_model(tmp_path / "small", {"vocab_size": 200})), tmp_path / "refused")
