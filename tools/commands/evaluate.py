@@ -24,9 +24,7 @@ SetsOption = Annotated[
 ]
 TasksOption = Annotated[
     list[str] | None,
-    typer.Option(
-        "--task", metavar="NAME=PATH", help="Score this JSON Lines file in place of the run's sets and tasks."
-    ),
+    typer.Option("--task", metavar="NAME=PATH", help="Score this file or folder in place of the run's sets and tasks."),
 ]
 AgainstOption = Annotated[
     Path | None,

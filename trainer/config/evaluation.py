@@ -2,7 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from longstride.data.base.schema import LocalPath, Positive, Section, StepInterval
+from longstride.data.base.schema import LocalPath, Positive, Section, Size, StepInterval
 from longstride.data.base.units import Span
 from longstride.data.config import MAX_SEQ_LEN, SourceConfig
 
@@ -11,13 +11,13 @@ _ONLY_FOR_TRAINING = ("weight", "max_epochs")
 
 class TaskConfig(Section):
     path: LocalPath
-    """A JSON Lines file of up to 64 MiB, with an example on each line."""
+    """A JSON Lines, JSON, CSV, Parquet or Arrow file, or a folder of them, of up to 64 MiB."""
     context: str = "context"
-    """The field with the text that the model is given."""
+    """The field with the text that the model is given. By default a benchmark's own fields are found too."""
     choices: str = "choices"
-    """The field with the texts to choose from. Examples without it are completions."""
+    """The field with the texts to choose from; `a.b` is `b` within `a`. By default it may be absent: a completion."""
     answer: str = "answer"
-    """The field with the right text, or with its place among the choices, from 0."""
+    """The field with the right text, its letter or label, or its place among the choices, from 0."""
     delimiter: str = " "
     """Stands between the context and a choice or completion."""
 
@@ -31,9 +31,9 @@ class EvalConfig(Section):
     """Between two evaluations. A run with sets or tasks is also evaluated at its last step."""
     max_tokens: Positive | None = None
     """A larger set is sampled: this many tokens, in whole windows spread evenly over it, the same each time."""
-    seq_len: Positive | None = Field(default=None, le=MAX_SEQ_LEN)
+    seq_len: Size | None = Field(default=None, le=MAX_SEQ_LEN)
     """By default `data.seq_len`, whatever later phases train at."""
-    batch_size: Positive | None = None
+    batch_size: Size | None = None
     """By default that of one training microbatch. It changes the speed, not the result."""
 
     @property

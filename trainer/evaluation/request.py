@@ -9,6 +9,7 @@ from longstride.data.base.extensions import import_extensions
 from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config import Config
+from longstride.trainer.config.foreign import as_recorded, check_sources, described
 from longstride.trainer.config.loader import apply_overrides, validate
 from longstride.trainer.evaluation.results import read_results
 from longstride.trainer.metrics.events import Record
@@ -23,18 +24,20 @@ def evaluation_config(
 
     `sets` and `tasks` are NAME=PATH.
     """
-    saved = stored.item("config")
+    where = f"the config of {stored.location}"
+    saved = described(recorded := as_recorded(stored.item("config"), where))
     values: dict[str, Any] = {
         "model": saved["model"] | {"attention": "auto"},
-        "data": saved.get("data", {}),
-        "eval": saved.get("eval", {}) | {"batch_size": None},
+        "data": saved["data"],
+        "eval": saved["eval"] | {"batch_size": None},
     }
     if sets or tasks:
         given = {"sets": _named_paths("--set", sets), "tasks": _named_paths("--task", tasks)}
         values["eval"] |= given | {"max_tokens": None}
-    config = validate(Config, values := apply_overrides(values, overrides), f"the config of {stored.location}")
+    config = validate(Config, values := apply_overrides(values, overrides), where)
     if unused := [section for section in values if section not in _SECTIONS]:
         raise InputError(f"{unused[0]} has no bearing on an evaluation. It reads: {', '.join(_SECTIONS)}.")
+    check_sources(recorded, config, "eval", [*sets, *overrides], where)
     import_extensions(config.extensions.modules)  # Only an override can list any.
     if not config.eval.enabled:
         raise InputError(f"{stored.location} names no validation set. Give one, like: --set web=corpus/web/validation")

@@ -1,23 +1,21 @@
-"""Downstream tasks: reads their examples, packs them into rows, and turns log-likelihoods into scores. No JAX."""
+"""Downstream tasks: tokenizes their examples, packs them into rows, and turns log-likelihoods into scores. No JAX."""
 
 import hashlib
 import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
-from longstride.data.base.errors import InputError, MissingPathError
-from longstride.data.base.units import format_bytes
 from longstride.data.batch import Batch
 from longstride.data.corpus.tokenizer import Tokenizer
 from longstride.trainer.config.evaluation import TaskConfig
-from longstride.trainer.evaluation.stored_tokenizer import prompt_ids
+from longstride.trainer.evaluation.stored_tokenizer import as_start
+from longstride.trainer.evaluation.task_items import Item, read_items, refusing
 from longstride.trainer.metrics.events import Record
 
-MAX_FILE_BYTES = 64 << 20
 TEXTS_A_ROW = 32
 Text = tuple[list[int], int]
 """The ids of a context and a continuation, and how many of them are the continuation's."""
@@ -33,53 +31,32 @@ class Example(NamedTuple):
 
 
 def read_task(task: TaskConfig, tokenizer: Tokenizer, seq_len: int) -> list[Example]:
-    path, examples = Path(task.path), list[Example]()
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is too large for a task: the limit is {format_bytes(MAX_FILE_BYTES)}.")
-        lines = content.decode("utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        kind = MissingPathError if isinstance(error, FileNotFoundError) else InputError
-        raise kind(f"The task {path} cannot be read as JSON Lines in UTF-8: {error}") from error
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                examples.append(_example(json.loads(line), task, tokenizer, seq_len))
-        except (ValueError, RecursionError) as error:
-            problem = "this is not one JSON object" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{path}, line {number:,}: {problem}.") from error
-    if len({len(example.texts) == 1 for example in examples}) != 1:
-        raise InputError(f"{path} must hold examples, and either all with {task.choices!r} or all without.")
+    examples, sizes = [], tokenizer.byte_lengths()
+    for item in read_items(task):
+        with refusing(item.where):
+            examples.append(_example(item, task.delimiter, tokenizer, sizes, seq_len))
     return examples
 
 
-def _example(fields: Any, task: TaskConfig, tokenizer: Tokenizer, seq_len: int) -> Example:
-    if not isinstance(fields, dict) or not isinstance(fields.get(task.context), str) or task.answer not in fields:
-        raise ValueError(f"an example needs the text {task.context!r}, and {task.answer!r}. See eval.tasks")
-    answer, choices = fields[task.answer], fields.get(task.choices)
-    if choices is None:
-        choices = [answer]
-    elif not isinstance(choices, list) or len(choices) < 2:
-        raise ValueError(f"{task.choices!r} must be a list of two texts or more")
-    if not all(isinstance(choice, str) and choice for choice in choices):
-        raise ValueError(f"each of {task.choices!r}, or without them {task.answer!r}, must be a text that is not empty")
-    answer = choices.index(answer) if answer in choices else answer
-    if type(answer) is not int or answer not in range(len(choices)):
-        raise ValueError(f"{task.answer!r} must be one of the choices, or its place as a number from 0")
+def _example(item: Item, delimiter: str, tokenizer: Tokenizer, sizes: np.ndarray, seq_len: int) -> Example:
+    """As in lm-eval, space at the context's end goes with the continuation, and the two are tokenized as one text.
 
-    # As in lm-eval: space at the context's end goes with the continuation, and the two are tokenized as one text.
-    context = fields[task.context].rstrip()
-    endings = [fields[task.context][len(context) :] + task.delimiter + choice for choice in choices]
-    known, own, texts = prompt_ids(tokenizer, context), len(tokenizer.encode(context)), list[Text]()
-    for ending in endings:
-        (context + ending).encode()  # Refuses half of a surrogate pair, which JSON can spell.
-        scored = tokenizer.encode(context + ending)[own:].tolist()
+    A token may then span the two. All choices are scored from the first token that any of them changes.
+    """
+    if not all(item.choices):
+        raise ValueError("a choice is empty")
+    context = item.context.rstrip()
+    endings = [item.context[len(context) :] + delimiter + choice for choice in item.choices]
+    "".join([context, *endings]).encode()  # Refuses half of a surrogate pair, which JSON can spell.
+    own, *wholes = (tokenizer.encode(context + ending).tolist() for ending in ("", *endings))
+    shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(own, *wholes, strict=False))))
+    known, tail, texts = as_start(tokenizer, own[:shared]), own[shared:], list[Text]()
+    for scored in (whole[shared:] for whole in wholes):
         if not 0 < len(scored) <= seq_len:
             raise ValueError(f"a continuation has {len(scored):,} tokens, and may have 1 to {seq_len:,} (eval.seq_len)")
         texts.append(((known + scored)[-seq_len - 1 :], len(scored)))
-    return Example(texts, [len(choice) for choice in choices], answer, len(endings[answer].encode()))
+    characters = [len(choice) + len(tokenizer.decode(tail)) for choice in item.choices]
+    return Example(texts, characters, item.answer, len(endings[item.answer].encode()) + int(sizes[tail].sum()))
 
 
 def pack_texts(examples: Sequence[Example], seq_len: int) -> list[list[Text]]:

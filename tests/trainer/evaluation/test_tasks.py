@@ -6,13 +6,14 @@ import math
 import jax
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.batch import Batch
-from longstride.data.corpus.tokenizer import ByteTokenizer
+from longstride.data.corpus.tokenizer import ByteTokenizer, HuggingFaceTokenizer
 from longstride.trainer.config.evaluation import TaskConfig
 from longstride.trainer.distributed.peers import Peers
-from longstride.trainer.evaluation import tasks
+from longstride.trainer.evaluation import task_files, tasks
 from longstride.trainer.evaluation.evaluator import Evaluator
 from longstride.trainer.evaluation.results import differences
 from longstride.trainer.evaluation.sets import TrainedOn
@@ -86,12 +87,13 @@ def test_other_field_names_and_an_answer_by_its_text(tmp_path):
 @pytest.mark.parametrize(
     ("example", "message"),
     [
-        ([], "needs the text 'context'"),
+        ([[1]], "this is not one JSON object"),
+        ({"answer": "b"}, "needs the text 'context'"),
         ({"context": "a", "choices": ["b", "c"]}, "and 'answer'"),
         (GOOD | {"choices": "hot"}, "must be a list"),
         (GOOD | {"choices": ["hot", ""]}, "not empty"),
         ({"context": "a", "answer": 1}, "must be a text"),
-        *((GOOD | {"answer": answer}, "must be one of the choices") for answer in (2, -1, True, "1", [1])),
+        *((GOOD | {"answer": answer}, "must be one of the choices") for answer in (2, -1, True, "2", "C", [1])),
         (GOOD | {"choices": ["hot", "c" * 16]}, "has 17 tokens"),
         (GOOD | {"context": "\ud800"}, "surrogates"),
     ],
@@ -105,8 +107,8 @@ def test_a_bad_example_is_refused_with_its_line(tmp_path, example, message):
     ("content", "message"),
     [
         (b"", "must hold examples"),
-        (json.dumps([GOOD], indent=1).encode(), "line 1: this is not one JSON object"),
-        (json.dumps(GOOD).encode("utf-16"), "in UTF-8"),
+        (json.dumps([GOOD], indent=1).encode()[:-1], "ends within its JSON array"),
+        ('\n{"context": "冰是"}'.encode("gbk"), "line 2: this is not UTF-8"),
         (f'{json.dumps(GOOD)}\n{{"context": "a", "answer": "b"}}'.encode(), "either all with 'choices'"),
         (b"[" * 100_000, "line 1"),
         (b" " * 200_001, "too large"),
@@ -114,12 +116,25 @@ def test_a_bad_example_is_refused_with_its_line(tmp_path, example, message):
     ids=range(6),
 )
 def test_a_bad_file_is_refused(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(tasks, "MAX_FILE_BYTES", 200_000)
+    monkeypatch.setattr(task_files, "MAX_FILE_BYTES", 200_000)
     with pytest.raises(MissingPathError):
         read(tmp_path / "task")
     (tmp_path / "task").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read(tmp_path / "task")
+
+
+@pytest.mark.parametrize("choices", [["京的", "方的"], ["京的", "的"], ["的", "京"]])
+def test_a_token_that_spans_the_context_and_a_choice_is_scored_for_every_choice(tmp_path, choices):
+    pieces = ["</s>", *"在北京方的", "北京", "北方"]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("北", "京"), ("北", "方")]))
+    tokenizer = HuggingFaceTokenizer("t", "t", backend.to_str().encode(), {})
+    for context, start in (("在北", []), ("北", [0])):
+        path = write(tmp_path / "task", {"context": context, "choices": choices, "answer": 0})
+        [example] = tasks.read_task(TaskConfig(path=str(path), delimiter=""), tokenizer, 16)
+        wholes = [start + backend.encode(context + choice).ids for choice in choices]
+        assert example.texts == [(ids, len(ids) - 1) for ids in wholes]
+        assert (example.characters, example.answer_bytes) == ([1 + len(c) for c in choices], 3 + 3 * len(choices[0]))
 
 
 def test_the_guide(tmp_path, monkeypatch):
