@@ -1,10 +1,11 @@
 """All that a report shows of one run, read from its folder. It only reads, so it is safe beside a live job."""
 
 import math
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from longstride.data.base.redaction import HIDDEN, redact_values
 from longstride.data.base.schema import hide_options
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe
+from longstride.tools.launch.status import read_status
 from longstride.trainer.checkpoint.lineage import Lineage
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config.changes import flatten
@@ -132,6 +134,13 @@ def _read_metrics(path: Path) -> tuple[dict[str, np.ndarray], Sparse, Sparse]:
     return dense, losses, norms
 
 
+def _read_ledger(folder: Path, events: list[Record]) -> Ledger:
+    """`status` also counts the crash of a job that has not been started again."""
+    ledger = or_else(lambda: read_ledger(folder, events), add_up([], count_failures(events)))
+    status = or_else(lambda: read_status(folder, time.time()), None) if events else None
+    return replace(ledger, failures=status["ledger"]["failures"]) if status else ledger
+
+
 def _read_config(path: Path) -> Any:
     """An earlier version saved the config with its secrets."""
     config = redact_values(read_yaml(path))
@@ -157,7 +166,7 @@ def _read(folder: Path, name: str, lineage: Lineage | None) -> History:
         *_read_metrics(folder / METRICS_FILE),
         or_else(lambda: read_results(folder), []),
         events,
-        or_else(lambda: read_ledger(folder, events), add_up([], count_failures(events))),
+        _read_ledger(folder, events),
         saved[1] if (saved := or_else(lambda: read_recipe(folder), None)) else None,
         or_else(lambda: _read_config(folder / CONFIG_FILE), {}) if (folder / CONFIG_FILE).exists() else {},
     )

@@ -10,7 +10,7 @@ import numpy as np
 from longstride.tools.report.charts import Mark, color, line_chart
 from longstride.tools.report.curves import MOST_POINTS, Curve, reduce_curve, smooth_curve
 from longstride.tools.report.history import History, columns
-from longstride.tools.report.markup import chart, chart_grid, note, table, tag
+from longstride.tools.report.markup import Content, chart, chart_grid, note, table, tag
 from longstride.tools.report.runs import FEW, run_key, run_legend, run_line
 from longstride.tools.report.spikes import find_spikes
 from longstride.trainer.evaluation.results import FIGURES, differences, shown, shown_figures
@@ -124,7 +124,7 @@ def _source_losses(runs: Sequence[History], names: Sequence[str]) -> Element:
     def recent(run: History, name: str) -> str:
         return f"{run.source_losses[name][1][-_RECENT:].mean():.4f}" if name in run.source_losses else ""
 
-    heading = ("Source", *(run_key(*each) for each in enumerate(runs)))
+    heading: list[Content] = ["Source", *(run_key(*each) for each in enumerate(runs))]
     rows = ((name, *(recent(run, name) for run in runs)) for name in names)
     return tag("details", tag("summary", f"Each source's loss over its last {_RECENT} steps"), table(heading, rows))
 

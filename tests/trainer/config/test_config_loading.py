@@ -1,4 +1,5 @@
 import codecs
+import operator
 
 import pytest
 
@@ -157,3 +158,20 @@ def test_units():
         10**6,
     ]
     assert units.parse_span("0.5s", time=True).seconds == 0.5
+
+
+SIZES = ["data.seq_len", "train.batch_size"]
+
+
+@pytest.mark.parametrize("key", SIZES)
+def test_a_size_with_an_ambiguous_multiple_is_refused(load, key):
+    for text, meanings in (("4k", "4096 or 4000"), ("1.5 K", "1536 or 1500"), ("1M", "1048576 or 1000000")):
+        with pytest.raises(InputError, match=f"{key}: '{text}' could mean {meanings}"):
+            load(SHORT, f"{key}={text}")
+    read = [operator.attrgetter(key)(load(SHORT, f"{key}={text}")) for text in ("4Ki", "4000", "4,096")]
+    assert read == [4096, 4000, 4096]
+
+
+def test_a_count_of_tokens_or_steps_is_in_powers_of_ten(load):
+    config = load(SHORT, "train.length=4k steps", "eval.max_tokens=2M")
+    assert (config.train.length.amount, config.eval.max_tokens) == (4000, 2_000_000)
