@@ -160,7 +160,7 @@ def test_units():
     assert units.parse_span("0.5s", time=True).seconds == 0.5
 
 
-SIZES = ["data.seq_len", "train.batch_size"]
+SIZES = ["data.seq_len", "train.batch_size", "eval.seq_len", "eval.batch_size"]
 
 
 @pytest.mark.parametrize("key", SIZES)
