@@ -218,3 +218,34 @@ def test_the_example_model_passes_check_on_a_mesh_and_is_refused_by_export(tmp_p
 def test_the_example_model_passes_a_drill_on_two_processes(tmp_path):
     own = tiny_config(tmp_path), ALL, "model.parts.layer=parallel"
     assert longstride("drill", *own, "--processes=2", "--json").expect(0).json["passed"]
+
+
+OPTIMIZER = """
+from longstride.trainer.extensions import register
+from my_settings.rates import FACTOR
+
+def mine(rate):
+    import optax
+    return optax.sgd(rate * FACTOR)
+
+register("optimizer", "mine", mine)
+"""
+
+
+@pytest.mark.usefixtures("one_device")
+def test_code_that_decides_the_run_may_move_but_not_change(tmp_path, monkeypatch):
+    def train(name, *arguments, text=OPTIMIZER, factor=1):
+        extensions.REGISTERED.clear()
+        (tmp_path / "my_settings/rates.py").write_text(f"FACTOR = {factor}\n")
+        (tmp_path / name).write_text(text)
+        settings = ("optimizer.kind=mine", f"extensions.modules=[{tmp_path / name}]", "--stop-at=1")
+        return call("train", tiny_config(tmp_path), *settings, *arguments)
+
+    (tmp_path / "my_settings").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    train("first.py").expect(0)
+    train("moved.py", text=OPTIMIZER.replace("\n", "\r\n")).expect(0)
+    assert "the code of optimizer mine" in train("helper.py", factor=9).expect(2).err
+    edited = OPTIMIZER.replace("rate * ", "1000 * rate * ")
+    assert "the code of optimizer mine" in train("edited.py", text=edited).expect(2).err
+    assert "the code of optimizer mine" in train("accepted.py", "--accept-changes", text=edited).expect(0).err

@@ -26,9 +26,10 @@ from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.model.size import parameter_count
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError
-from longstride.trainer.resume import LoopState, Resumer
+from longstride.trainer.resume import Resumer
 from longstride.trainer.run.divergence import DivergedError
 from longstride.trainer.run.folder import describe_run
+from longstride.trainer.run.loop_state import LoopState
 from longstride.trainer.run.outcome import Ending, Outcome, Start, ending_of
 from longstride.trainer.run.setup import JobSetup, prepare
 from longstride.trainer.run.vocabulary import find_vocab_size, with_vocab_size
@@ -73,7 +74,7 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
             position = (
                 resumer.resume(checkpointer) if start.rewind is None else resumer.rewind(checkpointer, start.rewind)
             )
-        _announce(trainer, position)
+        _announce(trainer, position, start)
         try:
             ending = _train(trainer, resumer, position, start.stop_at)
         except BaseException as error:
@@ -128,7 +129,7 @@ def _likely_shape(setup: JobSetup) -> tuple[int, int]:
     return setup.schedule.recipe.shape(max(min(step, setup.schedule.total_steps), 1))
 
 
-def _announce(trainer: Trainer, position: LoopState) -> None:
+def _announce(trainer: Trainer, position: LoopState, start: Start) -> None:
     schedule, mesh, parameters = position.schedule, trainer.mesh, parameter_count(trainer.config.model)
     kind = mesh.devices.flat[0].device_kind
     trainer.events.write(
@@ -143,6 +144,7 @@ def _announce(trainer: Trainer, position: LoopState) -> None:
         total_steps=schedule.total_steps,
         total_tokens=schedule.total_tokens,
         parameters=parameters,
+        without_rewind=start.rewind is None and not is_supervised(),  # A supervisor drops the flag by itself.
     )
     if trainer.peers.is_leader:
         log.info(

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import logging
 import pkgutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from longstride.data.base.errors import FaultError
 from longstride.data.base.units import Span
 from longstride.data.pipeline import Loader
 from longstride.trainer.callbacks.base import CALLBACKS, Callback, CallbackContext, FinishedStep
@@ -19,11 +22,12 @@ from longstride.trainer.distributed.stop_requests import Request, StopRequests
 from longstride.trainer.metrics.events import Events
 from longstride.trainer.metrics.step_log import EVAL_FILE, has_record
 from longstride.trainer.parallel.prefetch import DevicePrefetcher, local_rows
-from longstride.trainer.resume import LoopState
-from longstride.trainer.run.divergence import DivergedError
+from longstride.trainer.run.divergence import DivergedError, check_ending
+from longstride.trainer.run.loop_state import LoopState
 from longstride.trainer.run.setup import JobSetup
 from longstride.trainer.step_queue import StepQueue
 
+log = logging.getLogger(__name__)
 LAG = 2
 """A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
 _ENDING = Request.PREEMPT | Request.STOP | Request.FAIL
@@ -49,7 +53,10 @@ class Loop:
         self._trainer, self._at, self._last_step = trainer, at, last_step
         self._config, self._peers, self._schedule = trainer.config, trainer.peers, at.schedule
         self._checkpointer, self._clock, self._tracker = trainer.checkpointer, trainer.save_clock, trainer.tracker
-        self._agreed, self._saved = Request(0), at.step
+        self._agreed, self._checks = Request(0), trainer.queue.spot_checks
+        self._checks.begin(at.step, at.trusted, last_step)
+        self._milestone: int | None = None
+        """The last save's step, if that is a milestone and may not be sealed yet."""
         self._loader = Loader(
             at.schedule.recipe,
             trainer.catalog,
@@ -71,7 +78,7 @@ class Loop:
         """Return the requests that ended it early, if any. The last step is then verified and sealed."""
         with contextlib.closing(self):
             self._begin()
-            while self._at.step < self._last_step and not self._agreed & _ENDING:
+            while self._at.step < self._last_step and self._goes_on():
                 self._launch()
                 self._collect(leave=LAG)
                 if Request.SAVE in self._agreed or self._save_is_due():
@@ -88,9 +95,20 @@ class Loop:
         for callback in self._callbacks:
             callback.close()
 
+    def _goes_on(self) -> bool:
+        """A job that replays steps ends on one that it has replayed, since the next job may be on other hosts."""
+        step = self._at.step
+        if self._agreed & _ENDING and Request.FAIL not in self._agreed and self._checks.trusted(step) < step:
+            self._checks.end_at(step + 1)
+            return True
+        return not self._agreed & _ENDING
+
     def _begin(self) -> None:
-        if self._at.step > 0 and self._checkpointer.newest is None and self._checkpointer.lineage.parent:
-            self._save()  # A branch, which must not depend on its parent for longer than it has to.
+        step, newest = self._at.step, self._checkpointer.newest
+        # A branch must not depend on its parent for longer than it has to, nor a milestone on the local tier.
+        is_new_branch = newest is None and self._checkpointer.lineage.parent
+        if step > (newest.step if newest else 0) and (is_new_branch or self._schedule.is_milestone(step)):
+            self._save()
         with self._tracker.phase("data"):
             self._prefetcher.fill()
             self._peers.together("read the first batches", self._prefetcher.raise_error)
@@ -117,9 +135,11 @@ class Loop:
         wanted = self._trainer.stops.wanted(leader=self._peers.is_leader)
         if self._peers.is_leader and self._clock.due:
             wanted |= Request.SAVE
-        if self._clock.local and self._clock.local.due:
+        saving = self._checkpointer.saving
+        if self._clock.local and self._clock.local.due and not (self._milestone and saving):
             wanted |= Request.SAVE_LOCALLY
-        if self._prefetcher.error or self._checkpointer.state_is_unfit:
+        lost_milestone = self._milestone and not saving and self._checkpointer.failure
+        if self._prefetcher.error or self._checkpointer.state_is_unfit or lost_milestone:
             wanted |= Request.FAIL
         return wanted
 
@@ -131,6 +151,7 @@ class Loop:
             self._agreed |= Request(int(metrics.requests))
             at.targets += int(metrics.targets)
             at.health = at.health.after(config.divergence, float(metrics.loss), bool(metrics.skipped))
+            self._watch(result.step, float(metrics.loss), bool(metrics.skipped))
             fetched = self._loader.stats()["bytes_fetched"]
             for callback in self._callbacks:
                 callback.after_step(FinishedStep(result.step, metrics, at.targets, seconds, result.data_wait, fetched))
@@ -142,21 +163,48 @@ class Loop:
         if self._clock.local and (local := self._checkpointer.local) and not local.saving:
             self._clock.local.save_finished(local.last_save_seconds)
 
+    def _watch(self, step: int, loss: float, skipped: bool) -> None:
+        at, config = self._at, self._config.divergence
+        at.watch = at.watch.after(config, step, loss, skipped, self._schedule.recipe.phase_at(step).first_step == step)
+        if step - at.watch.calm == config.patience and not config.rewind and self._peers.is_leader:
+            log.warning(
+                "The loss has blown up after step %d. A checkpoint from before that is kept, for --rewind. "
+                "If the loss has not come back by the last step, the job exits 1.",
+                at.watch.calm,
+            )
+            self._trainer.events.write("blown_up", step=step, first=at.watch.calm + 1)
+
+    def _seal_milestone(self) -> None:
+        """Before any later step is saved. A restart from that would never make the milestone again."""
+        if self._milestone not in (None, self._at.step):
+            self._checkpointer.join()
+            self._checkpointer.raise_if_unfit()
+            if failure := self._checkpointer.failure:
+                raise FaultError(
+                    f"Step {self._milestone} is a milestone, and could not be saved: {failure}\n"
+                    "The job stops, so that its next start takes that step again."
+                ) from failure
+            self._milestone = None
+
     def _save(self) -> None:
         self._collect(leave=0)
         self._agreed &= ~Request.SAVE
         at, started = self._at, time.perf_counter()
         with self._tracker.phase("save"), self._non_finite_is_divergence():
+            self._seal_milestone()
             for callback in self._callbacks:
                 callback.before_save(at.step)
             # While the run may be diverging, the checkpoints from before are the ones that it will need.
             prune = not (self._config.divergence.rewind and at.health.in_doubt)
-            # Nor may the last one go that a replay has vouched for.
-            prune &= self._saved <= self._trainer.queue.spot_checks.trusted(at.step)
-            self._saved = at.step
-            items = at.items(self._trainer.tokenizer) if self._peers.is_leader else None
-            self._checkpointer.save(at.step, at.state, items, prune=prune)
+            # Also keep one from before any trouble with the loss, and the newest that a replay has confirmed.
+            sound = [*at.watch.sound_steps(at.step), self._checks.trusted(at.step)]
+            self._checkpointer.save(at.step, at.state, self._items(), prune=prune, sound=sound)
+            self._milestone = at.step if self._schedule.is_milestone(at.step) else None
         self._clock.save_started(time.perf_counter() - started)
+
+    def _items(self) -> dict[str, Any]:
+        self._at.trusted = self._checks.trusted(self._at.step)
+        return self._at.items(self._trainer) if self._peers.is_leader else {}
 
     def _save_locally(self) -> None:
         at, local = self._at, self._checkpointer.local
@@ -164,11 +212,14 @@ class Loop:
         self._agreed &= ~Request.SAVE_LOCALLY
         if local is None or (self._config.divergence.rewind and at.health.in_doubt):
             return  # It would take the place of a step that the run may need.
+        if self._milestone == at.step:
+            return
         started = time.perf_counter()
         with self._tracker.phase("save"), self._non_finite_is_divergence():
+            self._seal_milestone()
             for callback in self._callbacks:
                 callback.before_save(at.step)
-            local.save(at.step, at.state, at.items(self._trainer.tokenizer) if self._peers.is_leader else {})
+            local.save(at.step, at.state, self._items())
         if self._clock.local:
             self._clock.local.save_started(time.perf_counter() - started)
 
@@ -190,6 +241,9 @@ class Loop:
             if self._at.step > (newest.step if newest else 0):
                 self._save()
             self._checkpointer.wait()
+            at, is_finished = self._at, self._at.step >= self._schedule.total_steps
+            if at.step >= self._last_step or Request.STOP in self._agreed:
+                check_ending(self._config, at.health, at.watch, at.step, is_finished)
             if self._checkpointer.local:
                 self._checkpointer.local.clear()
             for callback in self._callbacks:

@@ -1,75 +1,47 @@
 """Chooses where a job starts: at its newest checkpoint, at an earlier one, at another run's, or at step 0."""
 
+import contextlib
 import functools
 import logging
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from longstride.data.base.errors import CheckFailedError, FaultError, InputError
 from longstride.data.base.storage import Folder
-from longstride.data.base.units import Span
 from longstride.data.pipeline import state_after
 from longstride.data.sampling.recipe import Recipe
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
-from longstride.trainer.checkpoint.context import CONTEXT_ITEM, context_length
+from longstride.trainer.checkpoint.checkpointer import Checkpointer, NoGoodStepError
+from longstride.trainer.checkpoint.context import check_rope_length, context_length
 from longstride.trainer.checkpoint.device_fingerprints import named_arrays
-from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.restore import check_layout, restore_tree
+from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.restore import check_layout
 from longstride.trainer.checkpoint.search import Restored, accepted_items
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, StoredStep
+from longstride.trainer.checkpoint.stored import BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM, StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
-from longstride.trainer.config.changes import Change
+from longstride.trainer.config.changes import Change, code_changes
+from longstride.trainer.config.foreign import Place
+from longstride.trainer.evaluation.stored_tokenizer import inherited_tokens
 from longstride.trainer.metrics.events import Events, Record, read_events
+from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError
-from longstride.trainer.run.branch import (
-    branch_schedule,
-    check_has_state,
-    find_parent,
-    identity,
-    warn_of_initial_weights,
-)
-from longstride.trainer.run.divergence import DivergedError, Health
+from longstride.trainer.run import rewinds
+from longstride.trainer.run.beginning import Beginning, choose_beginning, locate_parent, refuse_other_weights
+from longstride.trainer.run.branch import branch_schedule, check_has_state, find_parent, warn_of_initial_weights
+from longstride.trainer.run.divergence import DivergedError, Health, LossWatch
+from longstride.trainer.run.first_state import check_state_fits, keeps_optimizer_state, state_at_zero, state_of_branch
+from longstride.trainer.run.loop_state import LoopState
 from longstride.trainer.run.outcome import Start
+from longstride.trainer.run.recipe import with_corpus_checked
 from longstride.trainer.run.schedule import TrainingSchedule
 from longstride.trainer.run.setup import JobSetup
 from longstride.trainer.run.vocabulary import check_same_tokenizer
-from longstride.trainer.state import TrainState, abstract_state, init_state
+from longstride.trainer.state import TrainState, abstract_state
 
 log = logging.getLogger(__name__)
-DIVERGENCE = "divergence"
-_WRONG_RESULTS = "wrong results"
-
-
-@dataclass
-class LoopState:
-    """Everything that a checkpoint saves: the arrays, the step, the data position and the schedule."""
-
-    schedule: TrainingSchedule
-    state: TrainState
-    step: int
-    iterator: dict[str, Any]
-    targets: int = 0
-    health: Health = field(default_factory=Health)
-    context: dict[str, int] | None = None
-    """Of the weights that the run began from, for an export."""
-    callbacks: dict[str, Any] = field(default_factory=dict)
-
-    def items(self, tokenizer: Any) -> dict[str, Any]:
-        """What a checkpoint holds beside the arrays."""
-        schedule, every = self.schedule, self.schedule.config.checkpoint.keep_every
-        return {
-            "config": schedule.config.model_dump(mode="json"),
-            "progress": {"step": self.step, "tokens": schedule.recipe.tokens_after(self.step), "targets": self.targets},
-            "schedule": {"lr": schedule.lr(self.step), "steps": schedule.total_steps, "tokens": schedule.total_tokens},
-            "health": asdict(self.health),
-            "recipe": schedule.recipe.to_json(),
-            "iterator": self.iterator,
-            "tokenizer": tokenizer,
-            **({MILESTONE_ITEM: str(every)} if isinstance(every, Span) and schedule.is_milestone(self.step) else {}),
-            **({CONTEXT_ITEM: self.context} if self.context else {}),
-            **({"callbacks": self.callbacks} if self.callbacks else {}),
-        }
+Sent = tuple[str, dict[str, Any], dict[str, Any]]
+"""A stored step, as JSON values."""
 
 
 class Resumer:
@@ -80,29 +52,52 @@ class Resumer:
         self._target = abstract_state(setup.config, setup.mesh)
         self._accepted: tuple[TrainingSchedule, list[Change]] = (setup.schedule, [])
         self._began = False
+        self._beginning: Beginning | None = None
 
     def parent(self, start: Start) -> dict[str, Any] | None:
         """What the lineage records of `--from`."""
         if start.branch_from is None:
             return None
-        find = functools.partial(find_parent, self._setup.config, start, self._check_fit)
+
+        def find() -> dict[str, Any]:
+            return find_parent(self._setup.config, start, check)
+
+        def check(stored: StoredStep) -> None:
+            self._check_fit(stored, start.new_stage)
+            Place(stored.location, stored.folder.options).trust()
+
         return self._peers.from_leader("find the parent", find)
 
     def resume(self, checkpointer: Checkpointer) -> LoopState:
-        look = functools.partial(self._unheeded_mismatch, checkpointer.lineage.chosen_history)
-        if mismatch := self._peers.from_leader("look for wrong results", look):
+        lineage = checkpointer.lineage
+        if mismatch := self._peers.from_leader(
+            "look for wrong results", lambda: rewinds.unheeded_mismatch(lineage, read_events(self._run_dir))
+        ):
             return self.disown(checkpointer, mismatch)
         if restored := checkpointer.restore_latest(self._target, self._accept):
             self._say("Resuming from step %d, verified (%s).", restored.step, restored.stored.location)
             return self._resumed(restored, checkpointer)
-        if not checkpointer.lineage.parent:
+        if not lineage.parent:
             self._say("No checkpoint has been sealed in %s, so the run starts from step 0.", self._run_dir)
-        return self._begin(checkpointer)
+        return self._begin(checkpointer, is_asked=True)
 
     def rewind(self, checkpointer: Checkpointer, step: int) -> LoopState:
-        if step == 0 and (parent := checkpointer.lineage.parent):
-            self._parent_step(parent)  # If it is gone, the branch's own steps must not be abandoned.
-        return self._go_back(checkpointer, range(step, step + 1), "--rewind")
+        lineage, request = checkpointer.lineage, rewinds.request_of(self._setup.config, self._setup.code)
+        if step == 0 and lineage.parent:
+            self._locate(lambda: locate_parent(lineage))  # If it is gone, the branch's own steps must not be abandoned.
+        if self._peers.from_leader(
+            "look for this rewind", lambda: rewinds.is_repeated(lineage, step, request, read_events(self._run_dir))
+        ):
+            self._say(
+                "The run has already gone back to step %d with this config, so it resumes. "
+                "To go back once more, start it without --rewind first.",
+                step,
+            )
+            with contextlib.suppress(NoGoodStepError):
+                return self.resume(checkpointer)
+        if step == 0 and not lineage.parent:  # Likewise if the initial weights are refused.
+            self._peers.from_leader("look at the beginning", lambda: asdict(self._choose_beginning(lineage, True)[0]))
+        return self._go_back(checkpointer, range(step, step + 1), rewinds.ASKED, request=request)
 
     def record(self, checkpointer: Checkpointer, wrong: WrongResultsError) -> Record:
         """Before all else: if the job dies before it has gone back, only this tells the next start to do so."""
@@ -114,10 +109,11 @@ class Resumer:
     def disown(self, checkpointer: Checkpointer, mismatch: Record) -> LoopState:
         """Abandon the steps that a faulty device may have had a part in, so that no later start goes on from them."""
         trusted = mismatch["trusted"]
+        may_begin_again = self._began or self._peers.from_leader(
+            "look for an earlier save", lambda: rewinds.saved_nothing_by(trusted, read_events(self._run_dir))
+        )
         try:
-            return self._go_back(
-                checkpointer, range(0 if self._began else min(trusted, 1), trusted + 1), _WRONG_RESULTS
-            )
+            return self._go_back(checkpointer, range(0 if may_begin_again else 1, trusted + 1), rewinds.WRONG_RESULTS)
         except (InputError, FaultError) as error:
             both = f"{mismatch['cause']}\n{error}"
             if isinstance(error, FaultError) and not mismatch.get("unwritten"):
@@ -126,46 +122,45 @@ class Resumer:
             raise CheckFailedError(f"{both}\n{advice}") from error
 
     def recover(self, checkpointer: Checkpointer, diverged: DivergedError, checks: SpotChecks) -> LoopState:
-        config = self._setup.config.divergence
+        config, is_confirming = self._setup.config.divergence, checks.is_replaying(diverged.first)
         if not (replays := config.rewind and checks.wants_to_replay(diverged.first)):
             self._events.write("diverged", first=diverged.first, step=diverged.last, cause=str(diverged))
         if not config.rewind:
             advice = "Lower optimizer.lr and go back with --rewind, or set divergence.rewind to skip such data."
             raise DivergedError(f"{diverged}\n{advice}")
-        if sum(rewind.reason == DIVERGENCE for rewind in checkpointer.lineage.rewinds) >= config.max_rewinds:
+        if rewinds.rewinds_used(checkpointer.lineage, is_confirming) >= config.max_rewinds:
+            if replays:
+                self._events.write("diverged", first=diverged.first, step=diverged.last, cause=str(diverged))
             raise DivergedError(f"{diverged}\nIt has gone back {config.max_rewinds} times (divergence.max_rewinds).")
         if self._peers.is_leader:
             log.warning("%s", diverged)
         # A step's loss is computed with the weights of the step before, so that one is not trusted either.
-        # The step that the run last went back to has been. Step 0 is a choice only while nothing has been saved.
+        # The step that the run began from, or last went back to, is. Step 0 is a choice only while nothing is saved.
         checkpointer.join()
         lineage = checkpointer.lineage
-        newest = max([diverged.first - 2, *(rewind.step for rewind in lineage.chosen_rewinds()[-1:])])
+        trusted = [rewind.step for rewind in lineage.chosen_rewinds()[-1:]]
+        newest = max([diverged.first - 2, *trusted, lineage.parent["step"] if lineage.parent else 0])
         steps = range(1 if lineage.ever_sealed or checkpointer.newest or lineage.parent else 0, newest + 1)
         try:
             if replays:
-                return self._go_back(checkpointer, steps, "replay of a spike")
-            return self._go_back(checkpointer, steps, DIVERGENCE, diverged.last + config.skip_more)
+                return self._go_back(checkpointer, steps, rewinds.SPIKE_REPLAY)
+            return self._go_back(checkpointer, steps, rewinds.DIVERGENCE, diverged.last + config.skip_more)
         except InputError as error:
             raise DivergedError(f"{diverged}\n{error}") from error
 
-    def _unheeded_mismatch(self, history: str) -> Record | None:
-        """Wrong results that the run has not gone back from. The lineage decides that, since events can be lost."""
-        for event in reversed(read_events(self._run_dir)):
-            if event["event"] == "wrong_results" and event.get("history") == history:
-                return {"trusted": event["trusted"], "cause": event["cause"]}
-        return None
-
-    def _go_back(self, checkpointer: Checkpointer, steps: range, reason: str, skip_to: int = 0) -> LoopState:
-        restored = checkpointer.go_back(steps, self._target, self._accept, reason, skip_to)
+    def _go_back(
+        self, checkpointer: Checkpointer, steps: range, reason: str, skip_to: int = 0, request: str = ""
+    ) -> LoopState:
+        restored = checkpointer.go_back(steps, self._target, self._accept, reason, skip_to, request=request)
         rewind = checkpointer.lineage.rewinds[-1]
         skipping = f", and skipping the data of the next {rewind.skip} steps" if rewind.skip else ""
         self._say("Going back to step %d as generation %d%s.", rewind.step, checkpointer.lineage.generation, skipping)
-        return self._resumed(restored, checkpointer) if restored else self._begin(checkpointer)
+        return self._resumed(restored, checkpointer) if restored else self._begin(checkpointer, reason == rewinds.ASKED)
 
-    def _check_fit(self, stored: StoredStep) -> None:
+    def _check_fit(self, stored: StoredStep, new_stage: bool) -> None:
         check_has_state(stored)
-        check_layout(stored, named_arrays(self._target), complete="")
+        check_state_fits(stored, self._target, new_stage)
+        check_rope_length(stored, self._setup.config.model)
 
     def _accept(
         self, stored: StoredStep, items: dict[str, Any], parent: dict[str, Any] | None = None
@@ -174,17 +169,30 @@ class Resumer:
 
         Runs on the leader, and returns what the other ranks need: the recipe too, but without its list of shards.
         """
-        self._check_fit(stored)
+        new_stage, accept = bool(parent and parent.get("new_stage")), self._accept_changes
+        self._check_fit(stored, new_stage)
         saved, wanted = TrainingSchedule.of_checkpoint(items, stored.location), self._setup.schedule
+        code, beginning = code_changes(items.get(CODE_ITEM, {}), self._setup.code), None
         if parent:
-            schedule, changes = branch_schedule(saved, wanted, stored.step, new_stage=bool(parent.get("new_stage")))
+            schedule, changes = branch_schedule(saved, wanted, stored.step, new_stage=new_stage)
+            changes += code
+            if not keeps_optimizer_state(stored, wanted.config, self._target):
+                changes.append(Change("the optimizer's state", "the parent's", "a new one"))
         else:
-            schedule, changes = wanted.continuing(saved, stored.step, accept_changes=self._accept_changes)
+            schedule, changes = wanted.continuing(saved, stored.step, accept_changes=accept, code=code)
+        if not parent and not stored.lineage.parent:
+            beginning = items.get(BEGINNING_ITEM) or asdict(Beginning.asked(saved.config))
+            if (named := wanted.config.model.init_from) not in (None, saved.config.model.init_from) and not accept:
+                refuse_other_weights(Beginning(**beginning), str(named))
         schedule.check()
+        schedule = with_corpus_checked(schedule, self._setup.catalog, saved.recipe, stored.step, accept_changes=accept)
         self._accepted = schedule, changes
-        stocks = {name: replace(source, shards=()) for name, source in schedule.recipe.stocks.items()}
+        stocks = {name: replace(source, shards=(), files=None) for name, source in schedule.recipe.stocks.items()}
         needed = {name: item for name, item in items.items() if name not in ("config", "tokenizer")}
-        return needed | {"recipe": replace(schedule.recipe, stocks=stocks).to_json()}
+        if new_stage or any(change.key.startswith("model.") and change.alters_trajectory for change in changes):
+            safeguards = needed.get(SAFEGUARDS_ITEM, {"trusted": stored.step})  # The loss may rightly be another now.
+            needed[SAFEGUARDS_ITEM] = safeguards | {"watch": asdict(LossWatch.beginning_after(stored.step))}
+        return needed | {"recipe": replace(schedule.recipe, stocks=stocks).to_json(), BEGINNING_ITEM: beginning}
 
     def _loop_state(self, stored: StoredStep, items: dict[str, Any], state: TrainState) -> LoopState:
         schedule, changes = self._accepted
@@ -193,72 +201,100 @@ class Resumer:
         if changes:
             self._say("Going on with changes:%s", "".join(f"\n  {change}" for change in changes))
             self._events.write("config_changed", step=stored.step, changes=[str(change) for change in changes])
-        progress, health = items["progress"], Health(**items["health"])
-        position = LoopState(schedule, state, stored.step, items["iterator"], progress["targets"], health)
-        return replace(position, context=items.get(CONTEXT_ITEM), callbacks=items.get("callbacks", {}))
+        return LoopState.of_items(schedule, state, stored.step, items)
 
     def _resumed(self, restored: Restored[TrainState], checkpointer: Checkpointer) -> LoopState:
-        position = self._loop_state(restored.stored, restored.items, restored.tree)
+        position, lineage = self._loop_state(restored.stored, restored.items, restored.tree), checkpointer.lineage
+        # It has gone back to these since a replay vouched for them, and the checkpoints before may be pruned.
+        vouched = [r.step for r in lineage.rewinds if r.reason == rewinds.WRONG_RESULTS and r.step == position.step]
+        position.trusted = max([position.trusted, *vouched])
+        self._keep(position.beginning, lineage)
         return _with_skips(position, checkpointer, restored.stored.generation)
 
-    def _begin(self, checkpointer: Checkpointer) -> LoopState:
-        parent, self._began = checkpointer.lineage.parent, True
-        return self._branch(parent) if parent else self._from_zero(checkpointer)
+    def _begin(self, checkpointer: Checkpointer, is_asked: bool) -> LoopState:
+        """`is_asked` is false if the job goes back by itself."""
+        self._began = True
+        return (
+            self._branch(checkpointer.lineage)
+            if checkpointer.lineage.parent
+            else self._from_zero(checkpointer, is_asked)
+        )
 
-    def _parent_step(self, parent: dict[str, Any]) -> StoredStep:
-        stored = self._locate(parent["location"], parent["options"])
-        if any(parent.get(key, value) != value for key, value in identity(stored).items()):
-            raise InputError(f"{stored.location} is no longer the checkpoint that this run was to branch from.")
-        return stored
-
-    def _branch(self, parent: dict[str, Any]) -> LoopState:
-        stored, accept = self._parent_step(parent), functools.partial(self._accept, parent=parent)
+    def _branch(self, lineage: Lineage) -> LoopState:
+        setup, parent = self._setup, lineage.parent or {}
+        stored, accept = self._locate(lambda: locate_parent(lineage)), functools.partial(self._accept, parent=parent)
         items = self._peers.from_leader("read the items", lambda: accepted_items(stored, accept))
-        state = restore_tree(stored, self._target, self._peers, self._run_dir / CHECKPOINTS_FOLDER)
+        state = state_of_branch(stored, setup.config, setup.mesh, self._peers, self._run_dir / CHECKPOINTS_FOLDER)
         how = "Beginning a new stage" if parent.get("new_stage") else "Branching"
         self._say("%s from step %d, verified (%s).", how, stored.step, stored.location)
         self._events.write("branched", step=stored.step, parent=stored.location)
-        position = self._loop_state(stored, items, state)
+        position = replace(self._loop_state(stored, items, state), trusted=stored.step)
         # A stage's loss may rightly be at another level, which must not be taken for a spike.
         return replace(position, health=Health()) if parent.get("new_stage") else position
 
-    def _from_zero(self, checkpointer: Checkpointer) -> LoopState:
-        config = self._setup.config
-        state, context = init_state(config, self._setup.mesh), None
-        if config.model.init_from is not None:
-            state = state._replace(params={})  # The random weights go first, to make room.
-            params, context = self._initial_weights(config.model.init_from)
-            state = state._replace(params=params)
-        return _with_skips(LoopState(self._setup.schedule, state, 0, state_after(0), context=context), checkpointer, 0)
+    def _from_zero(self, checkpointer: Checkpointer, is_asked: bool) -> LoopState:
+        setup, schedule = self._setup, self._setup.schedule
 
-    def _initial_weights(self, checkpoint: str) -> tuple[Any, dict[str, int]]:
-        stored, wanted = self._locate(checkpoint, {}), {"params": self._target.params}
-        check_layout(stored, named_arrays(wanted), complete="params/")
+        def look() -> tuple[dict[str, Any], Sent | None, dict[str, Any] | None]:
+            nonlocal schedule  # Only the leader's recipe is saved, so it is not sent.
+            schedule = with_corpus_checked(
+                schedule, setup.catalog, None, 0, accept_changes=self._accept_changes or not is_asked
+            )
+            beginning, stored = self._choose_beginning(checkpointer.lineage, is_asked)
+            if stored is None:
+                return asdict(beginning), None, None
+            warn_of_initial_weights(stored, schedule)
+            log.info("The initial weights are from %s.", stored.location)
+            return asdict(beginning), _sent(stored), {"max_length": context_length(stored), **inherited_tokens(stored)}
 
-        def look() -> dict[str, int]:
-            check_same_tokenizer(stored, self._setup.catalog, self._accept_changes)
-            warn_of_initial_weights(stored, self._setup.schedule)
-            return {"max_length": context_length(stored)}
+        fields, sent, context = self._peers.from_leader("look at the beginning", look)
+        beginning, weights = Beginning(**fields), _received(sent) if sent else None
+        self._keep(beginning, checkpointer.lineage)
+        scratch = self._run_dir / CHECKPOINTS_FOLDER
+        state = state_at_zero(beginning.applied_to(setup.config), setup.mesh, weights, self._peers, scratch)
+        position = LoopState(schedule, state, 0, state_after(0), beginning=beginning, context=context)
+        return _with_skips(position, checkpointer, 0)
 
-        context = self._peers.from_leader("look at the initial weights", look)
-        self._say("The initial weights are from %s.", stored.location)
-        return restore_tree(stored, wanted, self._peers, self._run_dir / CHECKPOINTS_FOLDER)["params"], context
+    def _choose_beginning(self, lineage: Lineage, is_asked: bool) -> tuple[Beginning, StoredStep | None]:
+        config, recorded = self._setup.config, self._beginning or Beginning.read(self._run_dir, lineage.run_id)
+        if recorded and not is_asked:
+            config = recorded.applied_to(config)
+            Place(recorded.init_from or "/").require(self._run_dir, "name it as model.init_from")
+        elif self._accept_changes or not Folder(str(self._run_dir)).size(METRICS_FILE):
+            recorded = None
+        beginning, stored = choose_beginning(config, recorded)
+        if stored is not None:
+            check_layout(stored, named_arrays({"params": self._target.params}), complete="params/")
+            check_rope_length(stored, config.model)
+            check_same_tokenizer(stored, self._setup.catalog, self._accept_changes or not is_asked)
+        return beginning, stored
 
-    def _locate(self, checkpoint: str, options: dict[str, Any]) -> StoredStep:
-        def find() -> tuple[str, dict[str, Any], dict[str, Any]]:
-            stored = locate(checkpoint, options)
-            return stored.location, dict(stored.folder.options), stored.to_json()
+    def _keep(self, beginning: Beginning | None, lineage: Lineage) -> None:
+        self._beginning = beginning
+        if beginning and self._peers.is_leader:
+            beginning.write(self._run_dir, lineage.run_id)
 
-        location, found_options, fields = self._peers.from_leader("find a checkpoint", find)
-        return StoredStep.from_json(Folder(location, found_options), fields)
+    def _locate(self, find: Callable[[], StoredStep]) -> StoredStep:
+        return _received(self._peers.from_leader("find a checkpoint", lambda: _sent(find())))
 
     def _say(self, message: str, *arguments: object) -> None:
         if self._peers.is_leader:
             log.info(message, *arguments)
 
 
+def _sent(stored: StoredStep) -> Sent:
+    return stored.location, dict(stored.folder.options), stored.to_json()
+
+
+def _received(sent: Sent) -> StoredStep:
+    location, options, fields = sent
+    return StoredStep.from_json(Folder(location, options), fields)
+
+
 def _with_skips(position: LoopState, checkpointer: Checkpointer, generation: int) -> LoopState:
     recipe = position.schedule.recipe
     for rewind in checkpointer.lineage.skips_since(generation):
         recipe = recipe.skipping(rewind.step, rewind.skip)
-    return replace(position, schedule=TrainingSchedule(position.schedule.config, recipe))
+    schedule = TrainingSchedule(position.schedule.config, recipe)
+    schedule.check()  # Skipped rows count towards max_epochs.
+    return replace(position, schedule=schedule)

@@ -18,11 +18,17 @@ from longstride.data.base.errors import InputError
 ENTRY_POINTS = "longstride.extensions"
 REGISTERED: dict[str, dict[str, Any]] = defaultdict(dict)
 """By kind and name."""
+SOURCE_HASHES: dict[tuple[str, str], str] = {}
+"""Of the code that was loaded for each."""
 
 
 def registered(kind: str) -> dict[str, Any]:
     _import_installed()
     return REGISTERED[kind]
+
+
+def source_hash_of(kind: str, name: str) -> str | None:
+    return SOURCE_HASHES.get((kind, name)) if name in registered(kind) else None
 
 
 def find(kind: str, name: str, options: Mapping[str, Any], key: str, built_in: Mapping[str, Any] | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""`longstride checkpoint list | verify | pin | average`."""
+"""`longstride checkpoint list | verify | pin | trust | average`."""
 
 import math
 import time
@@ -85,6 +85,20 @@ def pin(
 
 
 @checkpoint_app.command()
+def trust(run: RunArgument, json: JsonOption = False) -> None:
+    """Let your commands contact the archive, the parent and the remote data that a run folder names."""
+    from longstride.trainer.run.folder import named_places
+
+    places = named_places(Path(run).expanduser().absolute())
+    for place in places:
+        place.trust()
+    if json:
+        print_json({"trusted": [{"location": place.location, "options": place.options} for place in places]})
+    else:
+        print(printable("\n".join(f"Trusted: {place}" for place in places) or "The run names no other place."))
+
+
+@checkpoint_app.command()
 def average(
     checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help="Like RUN@STEP, or a step's own path.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
@@ -128,6 +142,7 @@ def _describe(listed: "Listed") -> dict[str, Any]:
         "tier": listed.tier,
         "verified": listed.verified,
         "pinned": listed.pinned,
+        "milestone": bool(stored and stored.milestone),
         "generation": stored and stored.generation,
         "bytes": stored and stored.seal and stored.seal.bytes,
         "sealed_at": listed.sealed_at,
@@ -138,6 +153,7 @@ def _describe(listed: "Listed") -> dict[str, Any]:
 
 def _row(found: dict[str, Any]) -> tuple[object, ...]:
     state = "verified" if found["verified"] else "damaged" if found["problem"] else "not sealed"
+    state += ", pinned" * found["pinned"] + ", milestone" * found["milestone"]
     size = format_bytes(found["bytes"]) if found["verified"] else ""
     age = f"{format_seconds(time.time() - found['sealed_at'])} ago" if found["verified"] else ""
-    return found["step"], found["tier"], state + ", pinned" * found["pinned"], size, age, found["location"]
+    return found["step"], found["tier"], state, size, age, found["location"]

@@ -20,7 +20,12 @@ StopAtOption = Annotated[
     int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step; the schedule is unchanged.")
 ]
 RewindOption = Annotated[
-    int | None, typer.Option(min=0, metavar="STEP", help="Go back to this checkpoint, and abandon the steps after it.")
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="STEP",
+        help="Go back to this checkpoint, and abandon the steps after it. A restart with the same flag resumes.",
+    ),
 ]
 FromOption = Annotated[
     str | None, typer.Option("--from", metavar="CKPT", help="Branch a new run from another's state and data position.")

@@ -23,6 +23,7 @@ from longstride.trainer.metrics.events import Events
 
 log = logging.getLogger(__name__)
 # Steps that wait for the archive cannot be pruned, so their number is bounded: the oldest gives way.
+# Milestones stay in the run folder anyway, so they all wait.
 MAX_WAITING = 16
 MAX_WAITING_WHILE_DOWN = 3
 _LONGEST_PAUSE = 60.0
@@ -130,10 +131,11 @@ class Archiver:
             self._hurry.clear()
         if self._cancelled or (self._failures and time.monotonic() > self._give_up_at):
             return None
-        while len(self._waiting) > (MAX_WAITING_WHILE_DOWN if self._failures else MAX_WAITING):
-            step = self._waiting.pop(0).step
-            log.warning("The archive has fallen behind, so step %d gives way to newer ones.", step)
-            self._events.write("archive_skipped", step=step)
+        prunable = [stored for stored in self._waiting if not stored.milestone]
+        for stored in prunable[: -(MAX_WAITING_WHILE_DOWN if self._failures else MAX_WAITING)]:
+            self._waiting.remove(stored)
+            log.warning("The archive has fallen behind, so step %d gives way to newer ones.", stored.step)
+            self._events.write("archive_skipped", step=stored.step)
         return {"location": self._waiting[0].location, "step": self._waiting[0].to_json()}
 
     def _is_there(self, stored: StoredStep) -> bool:
@@ -159,6 +161,7 @@ class Archiver:
             if stored.folder.has(PIN_FILE):
                 set_pinned(self._archive.folder_for(stored), True)
             self._registry.prune(self._archive)
+            self._registry.prune_abandoned(self._archive, stored)
         except Exception as error:
             log.warning("Old steps could not be removed from the archive: %s", error)
 

@@ -1,6 +1,5 @@
 """The weighted mean of several checkpoints' weights, made a piece at a time."""
 
-import logging
 import math
 import tempfile
 from collections.abc import Sequence
@@ -16,12 +15,14 @@ from longstride.data.corpus.tokenizer import TokenizerRecord
 from longstride.trainer.checkpoint.context import CONTEXT_ITEM
 from longstride.trainer.checkpoint.fingerprint import add, to_hex
 from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.stored import CODE_ITEM, StoredStep
 from longstride.trainer.checkpoint.write import write_checkpoint
-from longstride.trainer.config.changes import differences
+from longstride.trainer.config.changes import code_changes, differences
+from longstride.trainer.config.loader import validate_stored
+from longstride.trainer.config.model import ModelConfig
 
-log = logging.getLogger(__name__)
-_KEPT_ITEMS = ("config", "tokenizer", "recipe", "progress", "origin", CONTEXT_ITEM)
+_KEPT_ITEMS = ("config", "tokenizer", "recipe", "progress", "origin", CONTEXT_ITEM, CODE_ITEM)
+_NOT_THE_MODEL = ("the code of optimizer ", "the code of format ")
 
 
 def weight_layout(stored: StoredStep) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -35,6 +36,10 @@ def average(steps: Sequence[StoredStep], weights: Sequence[float], out: Path) ->
         _check_alike(stored, newest)
     readers, shares = [PieceReader(stored) for stored in steps], [weight / math.fsum(weights) for weight in weights]
     items = {name: newest.item(name) for name in _KEPT_ITEMS if name in newest.item_hashes}
+    if "tokenizer" in items and "config" in items:  # An earlier release stored the secrets of these two.
+        items["config"] = {
+            name: section for name, section in items["config"].items() if name not in ("log", "extensions")
+        }
     items["average"] = [
         {"location": stored.location, "step": stored.step, "weight": share}
         for stored, share in zip(steps, shares, strict=True)
@@ -74,11 +79,22 @@ def _check_alike(stored: StoredStep, newest: StoredStep) -> None:
     one, other = (each.optional_item("tokenizer") for each in (stored, newest))
     if one and other and not _tokenizer(one).matches(_tokenizer(other)):
         raise InputError(f"{stored.location} and {newest.location} were trained with different tokenizers.")
-    if changes := differences(*((each.optional_item("config") or {}).get("model") for each in (stored, newest))):
-        listed = "".join(f"\n  model.{change}" for change in changes)
-        log.warning(
-            "The average has the settings of %s, which differ from %s:%s", newest.location, stored.location, listed
-        )
+    changes = [f"model.{change}" for change in differences(_architecture(stored), _architecture(newest))]
+    parts, others = (each.optional_item(CODE_ITEM) for each in (stored, newest))
+    changes += [str(change) for change in code_changes(parts, others) if not change.key.startswith(_NOT_THE_MODEL)]
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(f"{stored.location} and {newest.location} are different models:{listed}")
+
+
+def _architecture(stored: StoredStep) -> dict[str, Any]:
+    """Empty for a checkpoint of a user's own loop."""
+    model = (stored.optional_item("config") or {}).get("model")
+    return (
+        validate_stored(ModelConfig, model, stored.location).architecture()
+        if "tokenizer" in stored.item_hashes and model
+        else {}
+    )
 
 
 def _tokenizer(item: dict[str, Any]) -> TokenizerRecord:

@@ -1,12 +1,13 @@
 """Verified checkpoints for a training loop: asynchronous saves, retention, the archive, resuming and going back."""
 
 import contextlib
+import functools
 import logging
 import math
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,12 +20,13 @@ from longstride.trainer.checkpoint import tiers
 from longstride.trainer.checkpoint.archiver import Archiver
 from longstride.trainer.checkpoint.device_fingerprints import UNFIT
 from longstride.trainer.checkpoint.lineage import FALL_BACK, Lineage, Rewind
-from longstride.trainer.checkpoint.local.tier import LocalTier
+from longstride.trainer.checkpoint.local.folder import refuse_a_strangers
+from longstride.trainer.checkpoint.local.tier import LocalTier, unreachable_step
 from longstride.trainer.checkpoint.registry import CheckpointRegistry, Origin
 from longstride.trainer.checkpoint.search import Accept, Restored, Search
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, StoredStep
 from longstride.trainer.checkpoint.tiers import ANY_STEP, SET_ASIDE_FOLDER, Archive, WorkingStore
-from longstride.trainer.checkpoint.tiers.base import LOCAL
+from longstride.trainer.checkpoint.tiers.base import LOCAL, is_multiple
 from longstride.trainer.checkpoint.write import Save
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.distributed.peers import Peers
@@ -35,6 +37,10 @@ T = TypeVar("T")
 # How long background work waits for a slow process. A dead or stuck one is the watchdog's to notice.
 _BACKGROUND_TIMEOUT = 24 * 3600.0
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded")
+
+
+class NoGoodStepError(CheckFailedError):
+    """The run has trained, and cannot be resumed from where it was."""
 
 
 class Checkpointer:
@@ -59,6 +65,8 @@ class Checkpointer:
         self._store, self._tiers = WorkingStore(run_dir, self._config), tiers.open_tiers(run_dir, self._config)
         self._events = Events(run_dir if self._peers.is_leader else None)
         self._registry: CheckpointRegistry | None = None
+        if (template := self._config.local.dir) is not None:
+            self._peers.together("look at the local folder", lambda: refuse_a_strangers(template, run_dir))
 
         def open_folder() -> str:
             self._registry = CheckpointRegistry(run_dir, self._config, self._tiers, Origin(parent, has_trained))
@@ -88,19 +96,25 @@ class Checkpointer:
         """The newest step that verifies, shaped and sharded like `target`. None only if no step was ever sealed."""
         search = Search(self._tiers, self._registry, self._peers, self._events, target, accept, self.local)
         restored = search.newest(ANY_STEP)
+        step = restored.step if restored else 0
+        if restored is None or self._config.every == "never":  # Nothing bounds what a fall-back would lose.
+            look = functools.partial(unreachable_step, self._store.root, self.lineage, step, self.local, target)
+            if problem := self._peers.from_leader("look for local steps", look):
+                raise NoGoodStepError(f"{problem}\nStart the job as it was, or give that step up with --rewind {step}.")
         if restored is None and (self.lineage.ever_sealed or self.newest):
-            raise CheckFailedError(
+            raise NoGoodStepError(
                 "This run has had checkpoints, or shows signs of training, but no good one is left in "
                 f"{self._store.checkpoints} or in an archive. Damaged ones are in {SET_ASIDE_FOLDER}/."
                 "\nLongstride does not start such a run from zero. Put a step back, choose another run.dir, or pass "
                 "--rewind 0."
             )
-        step = restored.step if restored else 0
         fell_back = self._peers.from_leader("note the resume", lambda: self._leader().resume_at(step))
         self._go_on_from(restored, fell_back)
         return restored
 
-    def go_back(self, steps: range, target: T, accept: Accept, reason: str, skip_to: int = 0) -> Restored[T] | None:
+    def go_back(
+        self, steps: range, target: T, accept: Accept, reason: str, skip_to: int = 0, *, request: str = ""
+    ) -> Restored[T] | None:
         """Restore the newest good step among `steps`, and abandon all after it. None means step 0, the very start.
 
         With `skip_to`, the lineage records that the data up to that step is to be jumped over.
@@ -113,17 +127,25 @@ class Checkpointer:
             listing = f"longstride checkpoint list {self._store.root}"
             raise InputError(f"There is no good checkpoint {which} to go back to. See: {listing}")
         step = restored.step if restored else 0
-        rewind = Rewind(step, reason, self.lineage.data_between(step, skip_to) if skip_to else 0)
+        rewind = Rewind(step, reason, self.lineage.data_between(step, skip_to) if skip_to else 0, request=request)
         self._peers.from_leader("start a generation", lambda: self._leader().go_back(rewind))
         self._go_on_from(restored, went_back=True)
         return restored
 
-    def save(self, step: int, tree: Any, items: Mapping[str, Any] | None = None, *, prune: bool = True) -> None:
+    def save(
+        self,
+        step: int,
+        tree: Any,
+        items: Mapping[str, Any] | None = None,
+        *,
+        prune: bool = True,
+        sound: Collection[int] = (),
+    ) -> None:
         """Start saving a pytree of arrays and some JSON items. Return once the arrays may be changed or donated.
 
         Only the leader's items count. One save is in flight at a time, so this first waits for the one before. If
         that could not be written, it has been reported and this one is tried all the same. If its state was unfit to
-        save, that is raised here.
+        save, that is raised here. Pruning spares the newest checkpoint up to each step in `sound`.
         """
         asked = time.monotonic()
         self.join()
@@ -142,7 +164,9 @@ class Checkpointer:
         if stalled > 0.05 and self._peers.is_leader:
             log.warning("Training waited %s at step %d for the save before.", format_seconds(stalled), step)
         self._events.write("save", step=step, blocked_seconds=time.monotonic() - asked, stalled_seconds=stalled)
-        self._in_flight = self._thread.submit(self._finish, save, (step, _tokens(items or {})), prune)
+        milestone = MILESTONE_ITEM in (items or {}) or is_multiple(step, self._config.keep_every)
+        position = (step, _tokens(items or {}))
+        self._in_flight = self._thread.submit(self._finish, save, position, milestone, prune, sound)
 
     @property
     def saving(self) -> bool:
@@ -202,14 +226,16 @@ class Checkpointer:
         finally:
             self.close()
 
-    def _finish(self, save: Save, position: tuple[int, int], prune: bool) -> None:
+    def _finish(
+        self, save: Save, position: tuple[int, int], milestone: bool, prune: bool, sound: Collection[int]
+    ) -> None:
         """The background half of a save."""
         overdue = threading.Timer(self._config.deadline, self._warn_overdue, [save.step])
         overdue.daemon = True
         overdue.start()
         try:
             for_archive = self._archiver is not None and self._archiver.is_due(position)  # The leader's answer counts.
-            stored = save.finish(self._store.checkpoints / save.step, self._background, for_archive)
+            stored = save.finish(self._store.checkpoints / save.step, self._background, for_archive, milestone)
             self._background.from_leader("note the seal", lambda: self._note_sealed(save, stored))
         except Exception as error:
             self.failure = error
@@ -223,7 +249,7 @@ class Checkpointer:
             self.last_save_seconds = time.monotonic() - save.started
         self.newest, self.failure = stored, None
         if self._registry is not None:
-            self._registry.may_prune = prune
+            self._registry.sound, self._registry.may_prune = sound, prune
         if self._archiver is not None:
             self._archiver.after_seal(stored, position)
         if self._registry is not None:

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from longstride.data.base.errors import InputError
 from longstride.trainer.checkpoint.fingerprint import add, to_hex
 from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, StoredStep
+from longstride.trainer.checkpoint.stored import BEGINNING_ITEM, CODE_ITEM, MILESTONE_ITEM, SAFEGUARDS_ITEM, StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, differences
+from longstride.trainer.config.foreign import as_recorded
 from longstride.trainer.optimizer import adamw
 
 _PART_OF_ARRAY = {
@@ -24,6 +27,8 @@ _PART_OF_ARRAY = {
 }
 _PART_OF_ITEM = {"progress": "step", "iterator": "data position", "recipe": "data position"}
 _ORDER = ("weights", *adamw.LABELS.values(), "schedule", "random key", "loss scale", "data position")
+_RECORDS = (MILESTONE_ITEM, BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM)
+"""Items that tell how a state came about, and are no part of it."""
 _TILE = 1 << 18
 """Elements that are widened to 64 bits at a time."""
 
@@ -89,7 +94,7 @@ def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) 
             into.identical = False
             into.within_tolerance &= not found.beyond_tolerance
     for name in a.item_hashes | b.item_hashes:
-        into = part(_PART_OF_ITEM.get(name, name))
+        into = Part(name) if name in _RECORDS else part(_PART_OF_ITEM.get(name, name))
         for change in differences(_item(a, name), _item(b, name)):
             named = Change(f"{name}.{change.key}" if name != "config" else change.key, change.before, change.after)
             if _is_incidental(name, change):
@@ -105,8 +110,8 @@ def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) 
 def _item(stored: StoredStep, name: str) -> Any:
     """A config gets the defaults of keys that were added after it was saved."""
     item = stored.item(name) if name in stored.item_hashes else None
-    with contextlib.suppress(ValueError):  # A user's own loop may save anything under this name.
-        return Config.model_validate(item).model_dump(mode="json") if name == "config" else item
+    with contextlib.suppress(InputError):  # A user's own loop may save anything under this name.
+        return as_recorded(item, stored.location).model_dump(mode="json") if name == "config" else item
     return item
 
 
@@ -114,7 +119,9 @@ def _is_incidental(item: str, change: Change) -> bool:
     """The config's data and length are compared through the recipe and the schedule that they led to."""
     if item == "config":
         return not change.alters_trajectory or change.key.partition(".")[0] not in Config.model_fields
-    return item == MILESTONE_ITEM or (item == "tokenizer" and change.key in ("location", "name", "file"))
+    if item == "recipe":  # Where the files lay, and how they were last checked.
+        return bool(re.fullmatch(r"stocks\..*\.(files\.root|(files\.(stamps|checksums)|in_text)\.\d+)", change.key))
+    return item in _RECORDS or (item == "tokenizer" and change.key in ("location", "name", "file"))
 
 
 def _close(change: Change, rtol: float, atol: float) -> bool:

@@ -6,6 +6,7 @@
 4. One run folder owns a run's place in another tier (`check_owner`, `reconcile`).
 """
 
+import re
 import time
 import uuid
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from longstride.data.base.errors import InputError
+from longstride.trainer.checkpoint.records import DamageError
 
 LINEAGE_FILE = "lineage.json"
 LINEAGE_FILES = (LINEAGE_FILE, "lineage-copy.json")
@@ -29,6 +31,8 @@ class Rewind:
     """How many steps' data it jumps over."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     """Empty in format 1."""
+    request: str = ""
+    """For `--rewind`: a hash of the config that it was given with."""
 
 
 @dataclass(frozen=True)
@@ -99,11 +103,15 @@ class Lineage:
         return later - step + sum(rewind.skip for rewind in self.skips_since(0) if step < rewind.step < later)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        rewinds = [{key: value for key, value in asdict(r).items() if key != "request" or value} for r in self.rewinds]
+        return asdict(self) | {"rewinds": rewinds}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Lineage":
-        return replace(cls(**fields), rewinds=tuple(Rewind(**{"id": ""} | rewind) for rewind in fields["rewinds"]))
+        rewinds = tuple(Rewind(**{"id": ""} | rewind) for rewind in fields["rewinds"])
+        if not all(re.fullmatch(r"[\w-]*", name) for name in (fields["run_id"], *(rewind.id for rewind in rewinds))):
+            raise DamageError("The lineage has an id that cannot name a folder.")
+        return replace(cls(**fields), rewinds=rewinds)
 
 
 def most_advanced(copies: Iterable[Lineage]) -> Lineage | None:

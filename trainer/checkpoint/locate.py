@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from longstride.data.base.errors import FaultError, InputError, LongstrideError, MissingPathError
 from longstride.data.base.schema import resolve_location
@@ -25,6 +27,9 @@ from longstride.trainer.checkpoint.tiers import (
     read_lineage,
 )
 from longstride.trainer.config.checkpoint import CheckpointConfig
+from longstride.trainer.config.foreign import Place
+from longstride.trainer.config.loader import validate_stored
+from longstride.trainer.metrics.events import warn_once
 
 log = logging.getLogger(__name__)
 _AT_STEP = re.compile(r"(.+)@([0-9]{1,18})", re.DOTALL)
@@ -67,7 +72,8 @@ def list_checkpoints(
         elif not folder.is_local:
             raise InputError(f"{folder} is a copy of a run folder. Name a step in it: {folder}/checkpoints/STEP")
         else:
-            config = CheckpointConfig.model_validate({"archive": lineage.archive or {}})
+            named = _trusted_archive(folder, lineage) if archive else {}
+            config = validate_stored(CheckpointConfig, {"archive": named}, f"the lineage of {folder}")
             wanted = [tier for tier in tiers.open_tiers(folder.path, config) if archive or not tier.is_slow]
             found = [listed for tier in wanted for listed in _in_tier(tier, lineage, take)]
     return sorted(found, key=lambda listed: listed.step)
@@ -79,6 +85,20 @@ def copies_of(stored: StoredStep) -> list[Folder]:
     in_a_run = stored.folder == home / CHECKPOINTS_FOLDER / stored.step and home.is_local and read_lineage(home)
     found = list_checkpoints(home.location, among=range(stored.step, stored.step + 1)) if in_a_run else []
     return list(dict.fromkeys([stored.folder, *(listed.folder for listed in found if listed.verified)]))
+
+
+def archive_named(run: Folder, lineage: Lineage) -> Place | None:
+    return Place(lineage.archive["path"], lineage.archive["options"], run.location) if lineage.archive else None
+
+
+def _trusted_archive(run: Folder, lineage: Lineage) -> dict[str, Any]:
+    """A folder on a file system needs no keys, so it is enough that the run is still where it was trained."""
+    if (place := archive_named(run, lineage)) is None:
+        return {}
+    if place.is_trusted or (not place.is_remote and os.path.realpath(lineage.run_dir) == os.path.realpath(run.path)):
+        return {"path": place.location, "options": place.options}
+    warn_once(place.refusal(f"The lineage of {run}", f"name {place.location}/{lineage.run_id} in place of RUN"))
+    return {}
 
 
 def _in_run(run: Folder, step: int | None) -> StoredStep:

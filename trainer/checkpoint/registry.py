@@ -18,11 +18,12 @@ from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.lineage import Lineage, Rewind, check_owner, check_parent, reconcile
 from longstride.trainer.checkpoint.outages import Outages
-from longstride.trainer.checkpoint.retention import resume_order, steps_to_prune
+from longstride.trainer.checkpoint.retention import resume_order, steps_to_go_back_to, steps_to_prune
 from longstride.trainer.checkpoint.stored import SEAL_FILE, StoredStep
-from longstride.trainer.checkpoint.tiers import Listed, Tier, WorkingStore, read_lineage
-from longstride.trainer.checkpoint.tiers.base import local_steps
+from longstride.trainer.checkpoint.tiers import Archive, Listed, Tier, WorkingStore, read_lineage
+from longstride.trainer.checkpoint.tiers.base import local_steps, was_milestone
 from longstride.trainer.config.checkpoint import CheckpointConfig
+from longstride.trainer.config.foreign import Place
 
 log = logging.getLogger(__name__)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -44,7 +45,8 @@ class CheckpointRegistry:
         self.start = uuid.uuid4().hex[:8]
         """Names this start of a job."""
         self.may_prune = False
-        """As the last save said."""
+        self.sound: Collection[int] = ()
+        """Both as the last save said."""
         self._others, self._outages = [tier for tier in tiers if tier.name != self.store.name], Outages()
         self._recording, self._publishing = threading.Lock(), threading.Lock()
         self._published: dict[Tier, Lineage] = {}
@@ -142,9 +144,16 @@ class CheckpointRegistry:
         steps = {listed.step: listed for listed in tier.steps(self.lineage) if listed.verified}
         pinnable = [*steps.values(), *(self.store.steps(self.lineage) if tier in self._others else ())]
         held = {*held, *(listed.step for listed in pinnable if listed.pinned)}
-        held |= {step for step, listed in steps.items() if tier.keep_every and listed.is_marked_milestone}
+        held |= steps_to_go_back_to(steps, self.sound)
         for step in steps_to_prune(steps, keep=tier.keep, keep_every=tier.keep_every, held=held):
-            tier.retire(steps[step].folder)
+            _retire_unless_kept(tier, steps[step])
+
+    def prune_abandoned(self, archive: Archive, copied: StoredStep) -> None:
+        """Once the archive has a step of the present generation. Without `archive.keep` it keeps everything."""
+        lineage = self.lineage
+        if self.may_prune and archive.keep is not None and copied.generation == lineage.generation:
+            for listed in archive.abandoned(lineage):
+                _retire_unless_kept(archive, listed)
 
     def _open(self, config: CheckpointConfig, parent: dict[str, Any] | None, has_trained: bool) -> None:
         run, settings, recorded = self.store.root, config.archive, self.store.recorded_lineages()
@@ -152,6 +161,8 @@ class CheckpointRegistry:
         if found is not None and parent is not None:
             check_parent(found, parent, run)
         where = None if settings.path is None else {"path": settings.path, "options": settings.options}
+        if settings.path is not None:
+            Place(settings.path, settings.options, run.location).trust()
         progressed = not any(recorded) and (has_trained or self.store.shows_progress())
         self.lineage = found or Lineage(parent=parent, ever_sealed=progressed, run_dir=run.location, archive=where)
         if found is None and progressed:
@@ -224,11 +235,16 @@ class CheckpointRegistry:
                 log.warning("%s belongs to another run. It is left alone.", listed.folder)
 
 
+def _retire_unless_kept(tier: Tier, listed: Listed) -> None:
+    if listed.stored is not None and not listed.pinned and not was_milestone(listed.stored):
+        tier.retire(listed.folder)
+
+
 def _refuse_a_copy(run: Folder, lineage: Lineage) -> None:
     """A copy would take the run's place in the archive from the original, which is probably not what was meant."""
     original = Folder(lineage.run_dir, deadline=_ORIGINAL_DEADLINE)
     try:
-        theirs = None if original == run else read_lineage(original)
+        theirs = None if original == run or not original.is_local else read_lineage(original)
         is_a_copy = theirs and theirs.run_id == lineage.run_id and not original.path.samefile(run.path)
     except OSError:
         return  # The run may have moved because that place has failed. `check_owner` still keeps two copies apart.

@@ -15,6 +15,11 @@ def steps_to_prune(
     return [step for step in older if step not in held and not is_multiple(step, keep_every)]
 
 
+def steps_to_go_back_to(verified: Collection[int], sound: Iterable[int]) -> set[int]:
+    """For each step that is known to be sound, the newest verified one up to it, or else the oldest of all."""
+    return {max((step for step in verified if step <= last), default=min(verified, default=0)) for last in sound}
+
+
 def resume_order(steps: Iterable[Listed]) -> list[Listed]:
     """Newest first. Copies of one step keep their order, which is that of the tiers. Half-copied ones are left out."""
     usable = [listed for listed in steps if listed.is_whole or listed.verified or listed.problem]

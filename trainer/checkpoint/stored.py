@@ -1,6 +1,7 @@
 """One step's folder: what it says that it holds, and its seal. Imports no JAX."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,6 +16,9 @@ FILES_FILE = "files.json"
 PIN_FILE = "pinned"
 MILESTONE_ITEM = "milestone"
 """Marks a milestone in tokens, which the step's number does not show."""
+CODE_ITEM = "code"
+"""A hash of the code behind each registered name that the run uses."""
+BEGINNING_ITEM, SAFEGUARDS_ITEM = "beginning", "safeguards"
 ARRAYS_FOLDER = "arrays"
 ITEMS_FOLDER = "items"
 DAMAGED_SEAL_FILE = "damaged-seal.json"
@@ -51,6 +55,8 @@ class StoredStep:
     item_hashes: dict[str, str]
     for_archive: bool = False
     seal: Seal | None = None
+    milestone: bool | None = None
+    """None in a step that was saved before this was recorded."""
 
     @property
     def location(self) -> str:
@@ -74,6 +80,7 @@ class StoredStep:
     def files(self) -> FileTable:
         assert self.seal is not None
         table = records.read_hashed(self.folder, FILES_FILE, self.seal.files_hash)
+        _check_names(self.folder, table)
         return {name: (size, checksum) for name, (size, checksum) in table.items()}
 
     def to_json(self) -> dict[str, Any]:
@@ -86,6 +93,7 @@ class StoredStep:
             "arrays": {name: asdict(record) for name, record in self.arrays.items()},
             "items": self.item_hashes,
             "for_archive": self.for_archive,
+            "milestone": self.milestone,
             "seal": None if self.seal is None else asdict(self.seal),
         }
 
@@ -94,7 +102,15 @@ class StoredStep:
         arrays = {name: ArrayRecord(**a | {"shape": tuple(a["shape"])}) for name, a in fields["arrays"].items()}
         seal = fields["seal"] and Seal(**fields["seal"])
         lineage = Lineage.from_json(fields["lineage"])
-        return cls(folder, fields["step"], lineage, arrays, fields["items"], fields["for_archive"], seal)
+        _check_names(folder, fields["items"])
+        items, for_archive = fields["items"], fields["for_archive"]
+        return cls(folder, fields["step"], lineage, arrays, items, for_archive, seal, fields.get("milestone"))
+
+
+def _check_names(folder: Folder, names: Iterable[str]) -> None:
+    """They are read and written under the step's folder, and must not lead out of it."""
+    if bad := next((name for name in names if name.startswith("/") or ".." in name.split("/")), None):
+        raise records.DamageError(f"{folder} names {bad[:200]!r}, which is outside it.")
 
 
 def item_file(name: str) -> str:

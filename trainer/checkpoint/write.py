@@ -54,7 +54,7 @@ class Save:
         except OSError as error:
             self._early_failure = error  # The other processes must hear of it, and they listen in `finish`.
 
-    def finish(self, target: Folder, peers: Peers, for_archive: bool = False) -> StoredStep:
+    def finish(self, target: Folder, peers: Peers, for_archive: bool = False, milestone: bool = False) -> StoredStep:
         """Return the sealed step. If anything fails on any process, all raise, and nothing of the step is left."""
         try:
             peers.together(f"write step {self.step}", self._wait_until_written)
@@ -66,6 +66,7 @@ class Save:
                 {name: ArrayRecord(*layout, fingerprints[name]) for name, layout in self._layout.items()},
                 {name: records.sha256(content) for name, content in self._items.items()},
                 for_archive,
+                milestone=milestone,
             )
             peers.from_leader(f"commit step {self.step}", lambda: self._commit(stored, target))
             stored = replace(stored, folder=target)

@@ -1,6 +1,6 @@
 """How a config differs from the one that a checkpoint was trained with, and which differences matter. No JAX."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,13 @@ def on_resume(key: str) -> OnResume:
 
 def changes(before: Config, after: Config) -> list[Change]:
     return differences(before.model_dump(mode="json"), after.model_dump(mode="json"))
+
+
+def code_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Change]:
+    """Between two sets of hashes of registered code. A name that only one has shows as a change of the config."""
+    return [
+        Change(f"the code of {name}", old, after[name]) for name, old in before.items() if after.get(name, old) != old
+    ]
 
 
 def differences(before: Any, after: Any) -> list[Change]:

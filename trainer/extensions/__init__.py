@@ -1,13 +1,15 @@
 """The public names for writing an extension. They keep working in every later release. Imports no JAX."""
 
+import sys
 from typing import Any
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.extensions import REGISTERED
+from longstride.data.base.extensions import REGISTERED, SOURCE_HASHES
 from longstride.data.formats.registry import FORMATS
 from longstride.data.formats.shard import Format, Layout
 from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.config.optimizer import OPTIMIZERS
+from longstride.trainer.extensions.source_hash import source_hash
 from longstride.trainer.model.parts import PARTS
 from longstride.trainer.model.parts.part import Activation, Part, Weight
 
@@ -30,3 +32,5 @@ def register(kind: str, name: str, value: Any) -> None:
         raise InputError(f"register: the format {value.name!r} must be registered under that name, not as {name!r}.")
     if (kind, name) in _BUILT_IN or REGISTERED[kind].setdefault(name, value) is not value:
         raise InputError(f"register: there is already a {kind} named {name!r}. Choose another name.")
+    if kind != "callback":  # A callback only watches.
+        SOURCE_HASHES[kind, name] = source_hash(value, sys._getframe(1).f_code.co_filename)

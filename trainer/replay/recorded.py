@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe
-from longstride.trainer.checkpoint.locate import list_checkpoints, locate
+from longstride.trainer.checkpoint.locate import list_checkpoints
 from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config import Config
-from longstride.trainer.config.loader import apply_overrides, load_saved_config, validate
+from longstride.trainer.config.foreign import Place, as_recorded, stored_config
+from longstride.trainer.config.yaml_text import read_yaml
 from longstride.trainer.metrics.events import Record, read_events, read_records
 from longstride.trainer.metrics.fields import is_sound_step
 from longstride.trainer.metrics.step_log import METRICS_FILE
-from longstride.trainer.run.branch import identity
+from longstride.trainer.run.beginning import Beginning, locate_parent
 from longstride.trainer.run.folder import CONFIG_FILE
 from longstride.trainer.run.recipe import RECIPE_FILE, read_recipe
 
@@ -31,6 +33,7 @@ class Recorded:
     records: dict[int, Record]
     checkpoints: dict[int, StoredStep]
     events: list[Record]
+    beginning: Beginning | None
 
     @classmethod
     def read(cls, run_dir: Path, steps: range) -> "Recorded":
@@ -41,10 +44,8 @@ class Recorded:
         listed = reversed(list_checkpoints(run_dir, among=range(steps.stop)))  # So that the run folder's copies win.
         held = {each.step: each.stored for each in listed if each.verified and each.stored}
         origin = held.get(max((step for step in held if step < steps.start), default=0))
-        if origin is None and (parent := lineage.parent):
-            origin = locate(parent["location"], parent["options"])
-            if any(parent.get(key, value) != value for key, value in identity(origin).items()):
-                raise InputError(f"{origin.location} is no longer the checkpoint that this run branched from.")
+        if origin is None and lineage.parent:
+            origin = locate_parent(lineage)
             if origin.step >= steps.start:
                 raise InputError(f"The run branched at step {origin.step}. Replay earlier steps in its parent.")
         needed = range(origin.step + 1 if origin else 1, steps.stop)
@@ -52,25 +53,53 @@ class Recorded:
         records = {record["step"]: record for record in logged if record["step"] in needed}
         if missing := next((step for step in needed if records.get(step, {}).get("lr") is None), None):
             raise InputError(f"{run_dir / METRICS_FILE} has no record of step {missing}, so it cannot be replayed.")
-        return cls(run_dir, steps, origin, recipe[1], records, held, read_events(run_dir))
+        return cls(
+            run_dir,
+            steps,
+            origin,
+            recipe[1],
+            records,
+            held,
+            read_events(run_dir),
+            Beginning.read(run_dir, lineage.run_id),
+        )
 
     @property
     def origin_step(self) -> int:
         return self.origin.step if self.origin else 0
 
     def config(self, overrides: Sequence[str]) -> Config:
-        """The one that these steps ran with. The run folder has only that of the last start."""
+        """What a replay may take from the config that these steps ran with."""
+        values, where = self._stored_config()
+        recorded = as_recorded(values, where)
+        recorded = self.beginning.applied_to(recorded) if self.beginning else recorded
+        return stored_config(recorded.model_dump(mode="json"), where, overrides, reads="data")
+
+    def xla_flags(self) -> tuple[str, ...]:
+        return as_recorded(*self._stored_config()).xla.flags
+
+    def initial_weights(self, config: Config) -> StoredStep | None:
+        if config.model.init_from is None:
+            return None
+        Place(config.model.init_from).require(self.run_dir, "give a copy's path as model.init_from")
+        recorded = self.beginning or Beginning.asked(config)
+        stored = recorded.find_weights(config.model.init_from)
+        if recorded.changes_to(recorded.with_weights(stored)):
+            raise InputError(f"{stored.location} does not hold the weights that the run began from.")
+        return stored
+
+    def _stored_config(self) -> tuple[Any, str]:
+        """And where it is from. The run folder has only that of the last start."""
         changes = sorted(event.get("step") or 0 for event in self.events if event["event"] == "config_changed")
         if not (later := [step for step in changes if step > self.origin_step]):
-            return load_saved_config(self.run_dir / CONFIG_FILE, overrides)
+            return read_yaml(self.run_dir / CONFIG_FILE), str(self.run_dir / CONFIG_FILE)
         if later[0] < self.steps[-1]:
             raise InputError(f"The config was changed after step {later[0]}. Replay the two sides separately.")
         since = max((step for step in changes if step <= self.origin_step), default=0)
         witnesses = list_checkpoints(self.run_dir, among=range(since + 1, later[0] + 1))
         if (stored := next((each.stored for each in witnesses if each.verified), None)) is None:
             raise InputError(f"The config was changed after step {later[0]}, and no checkpoint holds the one before.")
-        values = apply_overrides(stored.item("config"), ["extensions.modules=[]", *overrides])
-        return validate(Config, values, f"the config of {stored.location}")
+        return stored.item("config"), f"the config of {stored.location}"
 
     def starts(self) -> list[Record]:
         """Those of the job's starts whose work the replay repeats, newest first."""

@@ -1,7 +1,7 @@
 """A job's replay of its own steps, to catch a device that computes wrongly and raises no error."""
 
 import logging
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -57,13 +57,28 @@ class SpotChecks:
             )
         self._witnesses: OrderedDict[int, np.ndarray] = OrderedDict()
         self._spike: int | None = None
+        self._last_step: int | None = None
+        self._sound = deque([0], maxlen=_REMEMBERED_STEPS)
+
+    def begin(self, step: int, trusted: int, last_step: int) -> None:
+        """From a checkpoint of `step`, which says up to which step it is `trusted`. This job may know more."""
+        self._last_step = last_step
+        known = max(trusted, min(self._sound[-1], step))
+        self._sound.clear()
+        self._sound.append(known)
+
+    def end_at(self, step: int) -> None:
+        self._last_step = step
 
     def is_due(self, step: int) -> bool:
-        return bool(self._every) and (step % self._every == 0 or step == self._spike)
+        return bool(self._every) and (step % self._every == 0 or step in (self._spike, self._last_step))
 
     def trusted(self, step: int) -> int:
         """The newest step up to this one that a mismatch would not put in doubt."""
-        return step - step % self._every if self._every else step
+        return max((sound for sound in self._sound if sound <= step), default=0) if self._every else step
+
+    def is_replaying(self, spike: int) -> bool:
+        return spike == self._spike
 
     def wants_to_replay(self, spike: int) -> bool:
         """True the first time that a divergence begins at this step. The caller then goes back and skips nothing."""
@@ -97,6 +112,7 @@ class SpotChecks:
         self._check(step, [set(changed)] if changed else [], "when it was repeated")
         if moved is not None:
             self._check(step, self._suspects(moved != second[order], order), "on other devices")
+        self._sound.append(step)
         return result
 
     def _suspects(self, differs: np.ndarray, order: np.ndarray | None = None) -> list[set[int]]:

@@ -15,10 +15,10 @@ from longstride.data.corpus.catalog import Catalog, open_catalog
 from longstride.data.pipeline import Loader, state_after
 from longstride.trainer.checkpoint.device_fingerprints import DeviceFingerprints, named_arrays, replica_fingerprints
 from longstride.trainer.checkpoint.fingerprint import to_hex
-from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.restore import check_layout, restore_tree
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.restore import restore_tree
+from longstride.trainer.checkpoint.stored import CODE_ITEM, StoredStep
 from longstride.trainer.config import Config
+from longstride.trainer.config.changes import code_changes
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Record
@@ -27,7 +27,9 @@ from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.parallel.prefetch import local_rows, to_devices
 from longstride.trainer.parallel.setup import NOT_DETERMINISTIC
 from longstride.trainer.replay.recorded import Recorded
-from longstride.trainer.state import TrainState, abstract_state, init_state
+from longstride.trainer.run.first_state import check_state_fits, state_at_zero, state_of_branch
+from longstride.trainer.run.setup import code_in_use
+from longstride.trainer.state import TrainState, abstract_state
 from longstride.trainer.step import StepMetrics, compile_step, place_requests
 
 
@@ -63,13 +65,12 @@ def _run(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> Iterat
     catalog = Catalog.from_json(
         peers.from_leader("open the corpus", lambda: open_catalog(config.data, vocab_size).to_json())
     )
-    data = config.data.model_copy(update={"cache": config.data.cache.model_copy(update={"dir": None})})
     state = _first_state(recorded, config, mesh, peers)
     compiled = functools.cache(lambda shape: compile_step(config, mesh, shape)[0])
     loader = Loader(
         recorded.recipe,
         catalog,
-        data,  # The node cache may belong to a job that is running.
+        config.data,
         vocab_size=vocab_size,
         rows=functools.partial(local_rows, mesh),
         state=state_after(recorded.origin_step),
@@ -83,16 +84,14 @@ def _run(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> Iterat
 
 
 def _first_state(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> TrainState:
-    target, shared = abstract_state(config, mesh), Path.cwd() if peers.size > 1 else None
-    if recorded.origin:
-        check_layout(recorded.origin, named_arrays(target), complete="")
-        return restore_tree(recorded.origin, target, peers, shared)
-    state = init_state(config, mesh)
-    if config.model.init_from is None:
-        return state
-    state = state._replace(params={})
-    weights = restore_tree(locate(config.model.init_from), {"params": target.params}, peers, shared)
-    return state._replace(params=weights["params"])
+    origin, shared = recorded.origin, Path.cwd() if peers.size > 1 else None
+    if origin is None:
+        return state_at_zero(config, mesh, recorded.initial_weights(config), peers, shared)
+    target, is_own = abstract_state(config, mesh), origin.step in recorded.checkpoints
+    check_state_fits(origin, target, new_stage=not is_own)
+    return (
+        restore_tree(origin, target, peers, shared) if is_own else state_of_branch(origin, config, mesh, peers, shared)
+    )
 
 
 def _other_metrics(record: Record, metrics: StepMetrics) -> list[str]:
@@ -117,6 +116,11 @@ def _caveats(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> It
     """Why a difference would not be a sign of a fault."""
     if jax.default_backend() != "cpu" and not config.xla.deterministic:
         yield NOT_DETERMINISTIC
+    if missing := [flag for flag in recorded.xla_flags() if flag not in config.xla.flags]:
+        yield f"The run had xla.flags {' '.join(missing)}. A replay takes those only from its own command line."
+    for stored in (each for step, each in recorded.checkpoints.items() if step > recorded.origin_step):
+        for change in code_changes(stored.optional_item(CODE_ITEM), code_in_use(config)):
+            yield f"The replay differs from the run in {change.key}, so a difference proves nothing."
     here = {"processes": peers.size, "devices": mesh.size, "device_kind": mesh.devices.flat[0].device_kind}
     for start in recorded.starts():
         for name, now in (here | {"layout": layout(mesh.shape)}).items():

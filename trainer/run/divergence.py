@@ -4,9 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from longstride.data.base.errors import CheckFailedError
+from longstride.trainer.config import Config
 from longstride.trainer.config.divergence import DivergenceConfig
 
 _BASELINE_STEPS = 50
+_LEAST_SPIKE = 0.5
+"""In nats. A loss near zero can double and mean nothing."""
+_NEAR = 0.1
+_OVERFLOWS = 3
 
 
 class DivergedError(CheckFailedError):
@@ -46,3 +51,60 @@ class Health:
             return
         first = step - count + 1
         raise DivergedError(f"The run has diverged: in steps {first} to {step}, {symptom}.", first, step)
+
+
+@dataclass(frozen=True)
+class LossWatch:
+    """Remembers when the loss was last sound, whatever `divergence.rewind` says, so that a checkpoint from before
+    any trouble is kept. Unlike `Health` it compares with the best running mean, and so sees a slow rise too."""
+
+    calm: int
+    """The last step whose loss was no spike and whose gradient was finite."""
+    level: int
+    """The last such step at which the running mean was near its best."""
+    count: int = 0
+    mean: float = 0.0
+    best: float = 0.0
+    is_finite: bool = True
+
+    @classmethod
+    def beginning_after(cls, step: int) -> "LossWatch":
+        """The next step's loss is the first reference."""
+        return cls(step + 1, step + 1)
+
+    def after(self, config: DivergenceConfig, step: int, loss: float, skipped: bool, new_data: bool) -> "LossWatch":
+        if not math.isfinite(loss) or skipped:
+            return replace(self, is_finite=math.isfinite(loss))
+        if loss == 0:  # The batch has no targets.
+            return replace(self, calm=self.calm + (self.calm == step - 1), is_finite=True)
+        # Other data may rightly have another loss.
+        count = 1 if new_data and not self.is_blown_up(config, step - 1) else self.count + 1
+        limit = max(config.spike * self.best, self.best + _LEAST_SPIKE) if count > 1 else math.inf
+        mean = self.mean + (min(loss, 2 * limit) - self.mean) / min(count, _BASELINE_STEPS)
+        if loss > limit:
+            return replace(self, count=count, mean=mean, is_finite=True)
+        best = mean if count <= _BASELINE_STEPS else min(self.best, mean)
+        return LossWatch(step, step if mean - best <= _NEAR * max(best, 1) else self.level, count, mean, best)
+
+    def is_blown_up(self, config: DivergenceConfig, step: int) -> bool:
+        return step - self.calm >= config.patience
+
+    def sound_steps(self, step: int) -> list[int]:
+        """At `step`, the earlier ones whose checkpoints the run may need. A loss vouches for the step before it."""
+        return [last - 1 for last in (self.calm, self.level) if last < step]
+
+
+def check_ending(config: Config, health: Health, watch: LossWatch, step: int, is_finished: bool) -> None:
+    """Refuses to call a job that ends in trouble a success. One skipped step is no trouble in a run that will go on,
+    and float16 skips a few whenever it looks for its loss scale."""
+    is_scaling = config.model.compute_dtype == "float16" and watch.is_finite
+    if health.skipped_in_a_row > (_OVERFLOWS if is_scaling else 0 if is_finished else 1):
+        first, symptom = step - health.skipped_in_a_row + 1, "the gradient was not finite"
+    elif is_finished and watch.is_blown_up(config.divergence, step):
+        first, symptom = (
+            watch.calm + 1,
+            f"the loss was over {config.divergence.spike:g} times its best mean, {watch.best:.3g}",
+        )
+    else:
+        return
+    raise DivergedError(f"The run has diverged: in steps {first} to {step}, its last, {symptom}.", first, step)

@@ -7,9 +7,10 @@ from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE
+from longstride.trainer.checkpoint.locate import archive_named
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config import Config
-from longstride.trainer.config.foreign import saved_config
+from longstride.trainer.config.foreign import Place, data_places, saved_config
 from longstride.trainer.config.loader import save_config
 from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE
 from longstride.trainer.run.recipe import RECIPE_FILE
@@ -42,6 +43,16 @@ def last_config(run_dir: Path) -> Config | None:
         return saved_config(run_dir / CONFIG_FILE)
     except InputError:
         return None
+
+
+def named_places(run_dir: Path) -> list[Place]:
+    """Those outside the run folder that its lineage and its config name."""
+    if (lineage := read_lineage(run := Folder(str(run_dir)))) is None:
+        raise InputError(f"{run_dir} is not a run folder.")
+    config, parent = last_config(run_dir), lineage.parent
+    began = [Place(parent["location"], parent["options"])] if parent else []
+    others = [place for place in [*began, *(data_places(config) if config else [])] if place.is_remote]
+    return [*filter(None, [archive_named(run, lineage)]), *others]
 
 
 def describe_run(schedule: TrainingSchedule, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +69,7 @@ class TrainingSchedule:
         return cls(as_recorded(items["config"], f"the config of {where}"), Recipe.from_json(items["recipe"]))
 
     def continuing(
-        self, saved: "TrainingSchedule", step: int, *, accept_changes: bool
+        self, saved: "TrainingSchedule", step: int, *, accept_changes: bool, code: Sequence[Change] = ()
     ) -> tuple["TrainingSchedule", list[Change]]:
         """This schedule, continued after `step` steps of `saved`, and the config changes that alter the trajectory.
 
@@ -78,7 +79,7 @@ class TrainingSchedule:
         recipe = continue_recipe(saved.recipe, self.recipe, step, accept_changes=accept_changes)
         schedule = TrainingSchedule(self.config, recipe)
         every_change = changes(saved.config, self.config)
-        altering = [change for change in every_change if change.alters_trajectory]
+        altering = [*(change for change in every_change if change.alters_trajectory), *code]
         if not math.isclose(saved.lr(step), schedule.lr(step), rel_tol=1e-12):
             altering += [change for change in every_change if change.key == "train.length"]
             altering.append(Change(f"the learning rate of step {step}", saved.lr(step), schedule.lr(step)))

@@ -10,12 +10,14 @@ from typing import Any
 from jax.sharding import Mesh
 
 from longstride.data.base import extensions
-from longstride.data.base.errors import FaultError, MissingPathError
+from longstride.data.base.errors import FaultError, InputError, MissingPathError
 from longstride.data.base.storage import Folder
 from longstride.data.corpus.catalog import Catalog, open_catalog
 from longstride.data.corpus.tokenizer import BYTES
 from longstride.data.sampling.recipe import build_recipe
 from longstride.trainer.config import Config
+from longstride.trainer.config.changes import code_changes
+from longstride.trainer.config.foreign import data_places
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.kept_catalog import kept_catalog
 from longstride.trainer.distributed.peers import Peers
@@ -40,6 +42,8 @@ class JobSetup:
     evaluator: Evaluator | None
     tokenizer: dict[str, Any] | None
     """For checkpoints, so that they can be exported once the corpus is gone. Only the leader has it."""
+    code: dict[str, str]
+    """From `code_in_use`."""
 
 
 def prepare(config: Config, peers: Peers) -> JobSetup:
@@ -65,9 +69,26 @@ def prepare(config: Config, peers: Peers) -> JobSetup:
     check_gpu_paths(config, mesh)
     with _known_paths(config):
         evaluator = Evaluator(config, mesh, peers, catalog) if config.eval.enabled else None
-    return JobSetup(
-        config, peers, catalog, schedule, mesh, evaluator, _describe_tokenizer(catalog) if peers.is_leader else None
-    )
+    code = peers.decide("compare the extensions' code", lambda: code_in_use(config, catalog), _same_everywhere)
+    for place in data_places(config) if peers.is_leader else []:
+        place.trust()
+    tokenizer = _describe_tokenizer(catalog) if peers.is_leader else None
+    return JobSetup(config, peers, catalog, schedule, mesh, evaluator, tokenizer, code)
+
+
+def code_in_use(config: Config, catalog: Catalog | None = None) -> dict[str, str]:
+    """A hash of the code of each registered part, optimizer and format that decides the steps."""
+    formats = [("format", source.format) for source in catalog.sources.values()] if catalog else []
+    used = [*config.model.parts, ("optimizer", config.optimizer.kind), *formats]
+    found = ((name, extensions.source_hash_of(*name)) for name in used)
+    return {" ".join(name): source_hash for name, source_hash in found if source_hash}
+
+
+def _same_everywhere(ranks: list[dict[str, str]]) -> dict[str, str]:
+    for rank, code in enumerate(ranks):
+        if changes := code_changes(ranks[0], code):
+            raise InputError(f"Ranks 0 and {rank} differ in {changes[0].key}. Give every host the same files.")
+    return ranks[0]
 
 
 @contextlib.contextmanager

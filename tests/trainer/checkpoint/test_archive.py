@@ -229,3 +229,14 @@ def test_an_archive_that_has_served_and_now_refuses_does_not_stop_training(run, 
     shutil.rmtree(local["path"])
     (tmp_path / "archive").touch()
     assert resume(run, archive=local) == 1
+
+
+@pytest.mark.parametrize(("keep", "left"), [(2, [1, 3, 4]), (None, [1, 2, 3, 4, 5])])
+def test_abandoned_steps_are_pruned_too_but_for_milestones_and_pins(run, local, tmp_path, keep, left):
+    save_steps(run, range(1, 6), keep=9, keep_every=4, archive=local)
+    call("checkpoint", "pin", f"{run}@3").expect(0)
+    with opened(run, archive=local | {"keep": keep}) as checkpointer:
+        checkpointer.go_back(range(1, 2), state_at(0), lambda *_: None, "test")
+        checkpointer.save(2, state_at(2))
+    assert sorted(int(seal.parent.name) for seal in (tmp_path / "archive").glob("*/generation-0/*/seal.json")) == left
+    assert steps(run, "archive") == [1, 2]

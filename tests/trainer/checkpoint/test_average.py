@@ -1,11 +1,13 @@
 """`longstride checkpoint average`."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from longstride.trainer.checkpoint import pieces
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.pieces import PieceReader
+from longstride.trainer.checkpoint.write import write_checkpoint
 from support.commands import call
 from support.runs import tiny_config
 
@@ -49,3 +51,15 @@ def test_another_model_a_taken_folder_and_a_wrong_value_are_refused(run, tmp_pat
     monkeypatch.setattr(PieceReader, "read", lambda *given: read(*given) * 2)
     assert "has fingerprint" in call(*average, "--out", tmp_path / "mean").err
     assert not (tmp_path / "mean").exists()
+
+
+@pytest.mark.parametrize(("change", "code"), [({"rope_theta": 5e5}, 2), ({"window": 4}, 2), ({"remat": "full"}, 0)])
+def test_weights_of_one_shape_must_also_compute_one_function(run, tmp_path, change, code):
+    stored = locate(run)
+    weights = {
+        name: jnp.asarray(PieceReader(stored).read(name)) for name in stored.arrays if name.startswith("params/")
+    }
+    config = stored.item("config") | {"model": stored.item("config")["model"] | change}
+    write_checkpoint(tmp_path / "other", weights, {"config": config, "tokenizer": stored.item("tokenizer")})
+    said = call("checkpoint", "average", run, tmp_path / "other", "--out", tmp_path / "mean").expect(code).err
+    assert (f"model.{next(iter(change))}" in said) == bool(code) != (tmp_path / "mean").exists()

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +27,7 @@ from longstride.trainer.checkpoint.device_fingerprints import (
     fit_to_save,
     named_arrays,
 )
+from longstride.trainer.checkpoint.lineage import Lineage
 from longstride.trainer.checkpoint.local import transfer
 from longstride.trainer.checkpoint.local.folder import HostFolder
 from longstride.trainer.checkpoint.local.placement import Keepers, Transfer, choose_keepers, plan_transfers
@@ -33,11 +35,11 @@ from longstride.trainer.checkpoint.records import DamageError
 from longstride.trainer.checkpoint.registry import CheckpointRegistry
 from longstride.trainer.checkpoint.restore import abstract, check_restored
 from longstride.trainer.checkpoint.stored import MANIFEST_FILE, ArrayRecord, StoredStep, item_file
-from longstride.trainer.checkpoint.tiers.base import LOCAL, LOCAL_FOLDER, step_numbers
+from longstride.trainer.checkpoint.tiers.base import LOCAL, LOCAL_FOLDER, local_steps, step_numbers
 from longstride.trainer.config.checkpoint import LocalConfig
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.rank_info import host_name
-from longstride.trainer.metrics.events import Events
+from longstride.trainer.metrics.events import Events, read_events
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,7 +54,7 @@ class LocalTier:
         assert config.dir is not None
         self._registry, self._peers, self._background = registry, peers, background
         self._manifests, self._events = Folder(str(run_dir / LOCAL_FOLDER)), Events(run_dir if registry else None)
-        host = host_name(os.environ)
+        host, self._set_up = host_name(os.environ), {"dir": config.dir, "processes": peers.size}
         self._job, self._hosts = peers.decide("name the hosts", lambda: host, self._number_hosts)
         self._folder = HostFolder(config.dir, run_dir, host, self._hosts[: peers.rank].count(self._hosts[peers.rank]))
         self.copies = min(config.copies, len(set(self._hosts)))
@@ -96,7 +98,8 @@ class LocalTier:
 
         def describe(agreed: dict[str, str]) -> None:
             arrays = {key: ArrayRecord(like.shape, like.dtype.name, agreed[key]) for key, like in shapes.items()}
-            self._describe(step, arrays, {**items, LOCAL: {"save": name, "layout": transfer.layout_of(shapes)}})
+            about = {"save": name, "layout": transfer.layout_of(shapes), **self._set_up}
+            self._describe(step, arrays, {**items, LOCAL: about})
             times = {"blocked_seconds": blocked, "seconds": time.monotonic() - started}
             self._events.write("saved_locally", step=step, bytes=size, copies=self.copies, **times)
 
@@ -125,6 +128,8 @@ class LocalTier:
         )
         if about["layout"] != transfer.layout_of(wanted):
             raise DamageError("It was saved on another mesh.")
+        if not re.fullmatch(r"[\w-]+", about["save"]):
+            raise DamageError("Its save has a name that no job gives.")
         pieces, problems = self._folder.read(about["save"])
         rounds = self._peers.decide(
             "find the local copies", lambda: (list(pieces), problems), lambda ranks: self._plan(stored, mesh, ranks)
@@ -139,6 +144,14 @@ class LocalTier:
             self._in_flight = self._thread.submit(self._mend, about["save"], received)
         tree: T = jax.tree.unflatten(jax.tree.structure(target), list(restored.values()))
         return tree
+
+    def obstacle(self, stored: StoredStep, target: Any) -> str | None:
+        """What in this job's own set-up keeps it from a local step."""
+        about, wanted = stored.item(LOCAL), {name: abstract(leaf) for name, leaf in named_arrays(target).items()}
+        if about["layout"] != transfer.layout_of(wanted):
+            return "it was saved on another mesh"
+        changed = [key for key, value in self._set_up.items() if about.get(key, value) != value]
+        return f"it was saved with {changed[0]} {about[changed[0]]}" if changed else None
 
     def go_on_from(self, step: int) -> None:
         """Later steps are abandoned. Their pieces go at the next save."""
@@ -214,3 +227,18 @@ class LocalTier:
             for step in filter(is_obsolete, step_numbers(self._manifests) if self._peers.is_leader else []):
                 (self._manifests / step).path.joinpath(MANIFEST_FILE).unlink(missing_ok=True)
                 (self._manifests / step).remove_all()
+
+
+def unreachable_step(run: Folder, lineage: Lineage, after: int, tier: LocalTier | None, target: Any) -> str | None:
+    """Describes a later local step that may well be intact, and that only the way this job was started rules out."""
+    listed = next((each for each in local_steps(run, lineage) if each.stored and each.step > after), None)
+    if listed is None or listed.stored is None:
+        return None
+    turns = [event["event"] for event in read_events(run.path) if event["event"] in ("start", "replicas_dropped")]
+    if turns[-1:] == ["replicas_dropped"]:  # The supervisor has lost hosts, and cannot start the job as it was.
+        return None
+    try:
+        obstacle = tier.obstacle(listed.stored, target) if tier else "checkpoint.local.dir is not set"
+    except DamageError:
+        return None
+    return obstacle and f"The run has reached local step {listed.step}, which this job cannot use: {obstacle}."

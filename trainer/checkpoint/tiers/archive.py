@@ -25,10 +25,11 @@ _NOT_FOR_ARCHIVES = ("http://", "https://", "memory://", "builtin:")
 
 class Archive:
     name, title, is_slow = "archive", "archive", True
-    keep_every: int | Span = 0
 
-    def __init__(self, root: Folder, keep: int | None = None, patience: float = 0.0) -> None:
-        self.root, self.keep, self.patience = root, keep, patience
+    def __init__(
+        self, root: Folder, keep: int | None = None, patience: float = 0.0, keep_every: int | Span = 0
+    ) -> None:
+        self.root, self.keep, self.patience, self.keep_every = root, keep, patience, keep_every
 
     def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
         """Half-copied ones too."""
@@ -39,6 +40,15 @@ class Archive:
                 stop = min([among.stop, *(rewind.step + 1 for rewind in lineage.rewinds[generation:])])
                 found = base.list_steps(run / name, self.name, range(among.start, stop))
                 yield from (listed for listed in found if listed.belongs_to(lineage))
+
+    def abandoned(self, lineage: Lineage) -> Iterator[Listed]:
+        """The steps that this run has gone back from."""
+        run = self.root / lineage.run_id
+        there = run.names()
+        for generation in range(lineage.generation):
+            if (name := lineage.generation_name(generation)) in there:
+                first = min(rewind.step for rewind in lineage.rewinds[generation:]) + 1
+                yield from base.list_steps(run / name, self.name, range(first, ANY_STEP.stop))
 
     def read_lineage(self, run_id: str) -> Lineage | None:
         return base.read_lineage(self.root / run_id)
@@ -85,4 +95,5 @@ def archive_of(config: CheckpointConfig) -> Archive | None:
     if path.startswith(_NOT_FOR_ARCHIVES):
         raise InputError(f"checkpoint.archive.path: {path} cannot keep files. Use a folder, or a URL such as s3://.")
     deadline = min(max(config.archive.patience, SHORTEST_DEADLINE), DEADLINE)
-    return Archive(Folder(path, config.archive.options, deadline), config.archive.keep, config.archive.patience)
+    root = Folder(path, config.archive.options, deadline)
+    return Archive(root, config.archive.keep, config.archive.patience, config.keep_every)

@@ -43,10 +43,6 @@ class Listed:
     def sealed_at(self) -> float | None:
         return self.stored.seal.sealed_at if self.stored and self.stored.seal else None
 
-    @property
-    def is_marked_milestone(self) -> bool:
-        return self.stored is not None and MILESTONE_ITEM in self.stored.item_hashes
-
     def belongs_to(self, lineage: Lineage) -> bool:
         """A step whose description is damaged counts, so that it is reported and not passed over."""
         return self.stored is None or self.stored.lineage.leads_to(lineage, self.step)
@@ -66,7 +62,7 @@ class Tier(Protocol):
     keep: int | None
     """How many of its newest verified steps stay. None keeps all."""
     keep_every: int | Span
-    """If it is not 0, the tier keeps milestones."""
+    """Its multiples stay too, beside the steps that were saved as milestones."""
     patience: float
     """Seconds for which it is tried when the job cannot go on without it."""
     is_slow: bool
@@ -107,6 +103,19 @@ def list_steps(parent: Folder, tier: str, among: range = ANY_STEP, *, is_whole: 
 def is_multiple(step: int, keep_every: int | Span) -> bool:
     """Whether a step is a milestone by its number."""
     return isinstance(keep_every, int) and keep_every > 0 and step % keep_every == 0
+
+
+def was_milestone(stored: StoredStep) -> bool:
+    """A step from before its seal said so is judged by the config that it was saved with."""
+    if stored.milestone is not None:
+        return stored.milestone
+    try:
+        config = stored.optional_item("config")
+        return MILESTONE_ITEM in stored.item_hashes or is_multiple(stored.step, config["checkpoint"]["keep_every"])
+    except (KeyError, TypeError):  # A user's own loop may save anything under that name.
+        return MILESTONE_ITEM in stored.item_hashes
+    except DamageError:
+        return True
 
 
 def local_steps(run: Folder, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:

@@ -19,7 +19,8 @@ from longstride.data.base.retry import READ_PATIENCE, retrying
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.claim import claim
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILES, Lineage
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, PIN_FILE, is_step, item_file
+from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.stored import PIN_FILE, is_step, read_step
 from longstride.trainer.checkpoint.tiers import base
 from longstride.trainer.checkpoint.tiers.base import ANY_STEP, CHECKPOINTS_FOLDER, Listed
 from longstride.trainer.config.checkpoint import CheckpointConfig
@@ -108,8 +109,7 @@ class WorkingStore:
         found = [path for home in (self.root, self.checkpoints) for path in (home.path / SET_ASIDE_FOLDER).glob("*")]
         named = {path: int(name[1]) for path in found if (name := _STEP_SET_ASIDE.fullmatch(path.name))}
         steps = sorted((p for p in named if not (p / PIN_FILE).exists()), key=lambda p: (p.lstat().st_ctime, named[p]))
-        unmarked = (path for path in steps if not (path / item_file(MILESTONE_ITEM)).exists())
-        ordinary = [path for path in unmarked if not base.is_multiple(named[path], self.keep_every)]
+        ordinary = [p for p in steps if not (base.is_multiple(named[p], self.keep_every) or _was_milestone(p))]
         deleted = False
         for path in sorted(steps, key=lambda path: path not in ordinary):
             if path in ordinary[: -(self.keep or 0)] or shutil.disk_usage(path.parent).free < size * _ROOM_MARGIN:
@@ -126,3 +126,10 @@ class WorkingStore:
         durable.rename(folder.path, target)
         durable.sync(folder.path.parent)
         return target
+
+
+def _was_milestone(path: Path) -> bool:
+    try:
+        return base.was_milestone(read_step(Folder(str(path))))
+    except DamageError:
+        return False

@@ -1,0 +1,59 @@
+"""Why a run goes back, and when it must not. Pure functions."""
+
+from collections.abc import Mapping, Sequence
+
+from longstride.data.base.durable import json_bytes
+from longstride.data.base.schema import OnResume
+from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.records import sha256
+from longstride.trainer.config import Config
+from longstride.trainer.config.changes import flatten, on_resume
+from longstride.trainer.metrics.events import Record
+
+ASKED, DIVERGENCE, SPIKE_REPLAY, WRONG_RESULTS = "--rewind", "divergence", "replay of a spike", "wrong results"
+
+
+def request_of(config: Config, code: Mapping[str, str]) -> str:
+    """A hash of all that decides the steps after a `--rewind`."""
+    keys = flatten(config.model_dump(mode="json"))
+    deciding = sorted((key, str(value)) for key, value in keys if on_resume(key) is not OnResume.FREE)
+    return sha256(json_bytes([deciding, sorted(code.items())]))[:16]
+
+
+def is_repeated(lineage: Lineage, step: int, request: str, events: Sequence[Record]) -> bool:
+    """Whether this `--rewind` has been carried out already, and is only here again because a script restarts the job
+    with the same command. It is meant anew after a divergence, or after a start that the user made without it."""
+    asked = [rewind for rewind in lineage.rewinds if rewind.reason == ASKED]
+    if not asked or (asked[-1].step, asked[-1].request) != (step, request):
+        return False
+    for event in reversed(events):
+        if event["event"] == "rewound" and event.get("reason") == ASKED:
+            break
+        if event.get("outcome") == "diverged" or (event["event"] == "start" and event.get("without_rewind")):
+            return False
+    return True
+
+
+def rewinds_used(lineage: Lineage, is_confirming: bool) -> int:
+    """Of `divergence.max_rewinds`. The replay of a spike and the skip that follows when the spike comes again count as
+    one. `is_confirming` says that such a skip is about to be made."""
+    reasons = [rewind.reason for rewind in lineage.chosen_rewinds()]
+    following = [*reasons[1:], DIVERGENCE if is_confirming else ""]
+    pairs = zip(reasons, following, strict=False)
+    return sum(reason == DIVERGENCE or (reason == SPIKE_REPLAY and then != DIVERGENCE) for reason, then in pairs)
+
+
+def unheeded_mismatch(lineage: Lineage, events: Sequence[Record]) -> Record | None:
+    """Wrong results that the run has not gone back from. The lineage decides that, since events can be lost."""
+    for event in reversed(events):
+        if event["event"] == "wrong_results" and event.get("history") == lineage.chosen_history:
+            return {"trusted": event["trusted"], "cause": event["cause"]}
+    return None
+
+
+def saved_nothing_by(step: int, events: Sequence[Record]) -> bool:
+    """Whether step 0 is all that the run ever had up to `step`. If a checkpoint was lost, the user must decide."""
+    starts, sealed = (
+        [event.get("step") or 0 for event in events if event["event"] == kind] for kind in ("start", "sealed")
+    )
+    return step == 0 or (starts[:1] == [0] and all(saved > step for saved in sealed))
