@@ -65,7 +65,8 @@ def test_skipped_steps_at_the_end(dtype, skipped, is_finite, is_finished, is_sou
     if is_sound:
         assert check() is None
     else:
-        pytest.raises(DivergedError, check)
+        with pytest.raises(DivergedError):
+            check()
 
 
 @pytest.mark.parametrize(

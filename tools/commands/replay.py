@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +29,7 @@ def replay(
 ) -> None:
     """Run steps again from the checkpoint before them, and compare every bit. Exits 1 if they differ."""
     from longstride.trainer.config.loader import load_config
+    from longstride.trainer.distributed.gpus import visible_gpus
     from longstride.trainer.distributed.join import joined
     from longstride.trainer.distributed.rank_info import find_rank_info
     from longstride.trainer.parallel.setup import prepare_process
@@ -38,8 +40,13 @@ def replay(
     start = next(iter(recorded.starts()), {})
     processes, devices = start.get("processes") or 1, start.get("devices") or 1
     is_alone = not (options.given or resolved) and find_rank_info(os.environ).size == 1
-    if is_alone and start.get("device_kind") == "cpu" and devices > 1:  # Anywhere else, it would round otherwise.
-        options = LaunchOptions(processes=processes, devices_per_process=devices // processes)
+    # With any layout but the run's own, it would round otherwise.
+    on_cpu, each = start.get("device_kind") == "cpu", devices // processes
+    has_layout = options.processes or options.processes_per_host or options.devices_per_process
+    if is_alone and devices > 1 and (on_cpu or 1 < processes <= devices <= visible_gpus(os.environ)):
+        options = LaunchOptions(processes=processes, devices_per_process=each)
+    elif options.given and start and not on_cpu and not has_layout:
+        options = replace(options, devices_per_process=each)
     if options.given:
         command = ["replay", str(recorded.run_dir), f"--steps={steps}", "--resolved-config"]
         result = send(options, command, config, [], Path.cwd())

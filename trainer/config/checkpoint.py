@@ -39,7 +39,7 @@ class ArchiveConfig(Section):
     every: Interval = parse_span("1 day", time=True)
     """The first save at or after each such point is copied. So is the last step of every job that exits 0."""
     keep: Positive | None = None
-    """How many archived steps stay. All of them, if unset."""
+    """How many archived steps stay, beside milestones and pinned ones. If unset, all stay, abandoned ones too."""
     patience: Seconds = 120.0
     """How long an unreachable archive is tried when the job cannot go on without it: to restore, and to finish."""
 

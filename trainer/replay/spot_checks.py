@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from longstride.data.base.errors import FaultError
+from longstride.data.base.errors import FaultError, InputError
 from longstride.data.batch import Batch
 from longstride.trainer.checkpoint.device_fingerprints import DeviceFingerprints, Findings, named_arrays
 from longstride.trainer.config import Config
@@ -45,8 +45,9 @@ class SpotChecks:
     def __init__(self, config: Config, mesh: Mesh, peers: Peers) -> None:
         self._every, self._mesh, self._peers = config.divergence.replay_every, mesh, peers
         if self._every and jax.default_backend() != "cpu" and not config.xla.deterministic:
-            self._every = 0
-            self._warn(f"No step is replayed (divergence.replay_every). {NOT_DETERMINISTIC}")
+            raise InputError(
+                f"divergence.replay_every could check nothing. {NOT_DETERMINISTIC}\nSet that, or turn replays off."
+            )
         ranks = np.vectorize(lambda device: device.process_index)(mesh.devices)
         self._ranks_of_group = [set(group.tolist()) for group in self._by_group(ranks, AXES)]
         self._moves_rows = len(self._ranks_of_group) > 1 and not config.model.dropout

@@ -64,7 +64,7 @@ def test_retention_keeps_the_newest_the_multiples_and_the_pinned(run):
     assert steps(run) == [2, 5, 10, 11, 12]
     call("checkpoint", "pin", f"{run}@2", "--remove").expect(0)
     save_steps(run, [13], keep=1)
-    assert os.listdir(run / "checkpoints") == ["13"]
+    assert sorted(os.listdir(run / "checkpoints"), key=int) == ["5", "10", "13"]
 
 
 def test_nothing_is_pruned_before_the_seal_and_a_reader_writes_nothing(run, gate):
