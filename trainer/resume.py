@@ -24,7 +24,6 @@ from longstride.trainer.config.changes import Change, code_changes
 from longstride.trainer.config.foreign import Place
 from longstride.trainer.evaluation.stored_tokenizer import inherited_tokens
 from longstride.trainer.metrics.events import Events, Record, read_events
-from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError
 from longstride.trainer.run import rewinds
 from longstride.trainer.run.beginning import Beginning, choose_beginning, locate_parent, refuse_other_weights
@@ -260,7 +259,7 @@ class Resumer:
         if recorded and not is_asked:
             config = recorded.applied_to(config)
             Place(recorded.init_from or "/").require(self._run_dir, "name it as model.init_from")
-        elif self._accept_changes or not Folder(str(self._run_dir)).size(METRICS_FILE):
+        elif self._accept_changes or not any(event["event"] == "start" for event in read_events(self._run_dir)):
             recorded = None
         beginning, stored = choose_beginning(config, recorded)
         if stored is not None:

@@ -62,7 +62,7 @@ def run(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
 
 
-def edit_config(run, **sections):
+def edit_config(run, /, **sections):
     values = yaml.safe_load((run / "config.yaml").read_text())
     (run / "config.yaml").write_text(yaml.safe_dump(values | {key: values[key] | new for key, new in sections.items()}))
 

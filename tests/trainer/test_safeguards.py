@@ -124,7 +124,7 @@ def test_pruning_goes_on_after_a_spike(train, run, at_step):
     at_step(4, scaled(-300.0))
     at_step(8, scaled(-1 / 300))
     train()
-    assert metrics(run)[5]["loss"] > 20 and steps(run) == [2, 10, 12]
+    assert metrics(run)[5]["loss"] > 20 and steps(run) == [10, 12]
 
 
 def test_a_rewind_that_a_script_repeats_is_carried_out_once(train, run):
@@ -134,7 +134,7 @@ def test_a_rewind_that_a_script_repeats_is_carried_out_once(train, run):
     train("--stop-at=4")
     train("--rewind=2", "run.time_limit=1ms", code=75)
     train("--rewind=2", "--stop-at=9")
-    assert starts() == [0, 2, 5] and len(events(run, "rewound")) == 1
+    assert starts() == [0, 2, 4] and len(events(run, "rewound")) == 1
     train("--rewind=8", "--stop-at=9")
     train("--rewind=8", "--stop-at=9", "optimizer.lr=1e-4", "--accept-changes")
     train("--stop-at=9", "optimizer.lr=1e-4")
@@ -146,9 +146,9 @@ def test_a_rewind_that_a_script_repeats_is_carried_out_once(train, run):
 def test_a_job_that_replays_checks_its_last_step(train, run, at_step, wrong_at, ending):
     if ending == "signal":
         at_step(7, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    wrong_at(last := 12 if ending == "length" else 11)
-    said = train("divergence.replay_every=9", *["--stop-at=11"] * (ending == "--stop-at"), code=70).err
-    assert f"step {last} came out differently" in said and steps(run)[-1] == 8
+    wrong_at(last := 12 if ending == "length" else 9)
+    said = train("divergence.replay_every=7", *["--stop-at=9"] * (ending == "--stop-at"), code=70).err
+    assert f"step {last} came out differently" in said and steps(run)[-1] == 6
 
 
 def test_a_mismatch_goes_back_no_further_than_where_replays_began(train, run, control, tmp_path, wrong_at):
@@ -157,7 +157,7 @@ def test_a_mismatch_goes_back_no_further_than_where_replays_began(train, run, co
     shutil.rmtree(parent)
     wrong_at(10)
     train("divergence.replay_every=5", code=70)
-    assert steps(run) == [6, 7]
+    assert steps(run) == [7]
     train("divergence.replay_every=5")
     assert trajectory(run) == trajectory(control)[6:]
 

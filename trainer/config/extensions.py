@@ -37,6 +37,6 @@ Options = Annotated[dict[str, Annotated[bool | int | float | str, BeforeValidato
 
 class ExtensionsConfig(Section):
     modules: tuple[Annotated[str, AfterValidator(_module)], ...] = ()
-    """Module names or .py files, imported when this config is given to a command. They may move, but their code is pinned."""
+    """Module names or .py files, imported when a command is given this config. Their code is pinned."""
     callbacks: dict[str, SecretOptions[Options]] = {}
     """The registered callbacks that run, each with its options."""
