@@ -3,7 +3,7 @@
 An entry is a file named `<stream>-<step>-<key>.rows`. A stream is one sequence of batches; processes that need the same
 rows share it. An entry is made at its full size under the folder's lock, so the quota holds at every moment. Whoever
 locks the entry first and finds its checksum wrong, as it is in a new one, fills it. All locks die with their process.
-They are plain `flock`s on the open entries: filelock has no shared lock to probe a lease with, and it waits by polling.
+They are plain `flock`s on the open entries, which is enough on a host's own disk.
 """
 
 import contextlib

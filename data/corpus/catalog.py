@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -64,8 +64,7 @@ def open_catalog(config: DataConfig, vocab_size: int | None) -> Catalog:
                 "multiple of that. Documents will be split all the same."
             )
     if Packing.of(config).needs_boundaries:
-        for source in sources.values():
-            check_boundaries(source)
+        sources = {name: check_boundaries(source) for name, source in sources.items()}
     return Catalog(sources)
 
 
@@ -86,8 +85,8 @@ def check_tokenizers(sources: list[Source], vocab_size: int | None) -> None:
         known.setdefault(tokenizer, source.name)
 
 
-def check_boundaries(source: Source) -> None:
-    """For document packing: refuse a source in which no boundary would ever be found."""
+def check_boundaries(source: Source) -> Source:
+    """For document packing: refuse a source in which no boundary would ever be found, or add that doubt."""
     if source.boundaries is None:
         raise InputError(
             f"Source {source.name} has no document boundaries: its {source.format} shards have no index of documents. "
@@ -97,7 +96,9 @@ def check_boundaries(source: Source) -> None:
         problem = f"Source {source.name}: {source.separator} does not occur in its"
         if source.tokens <= SEPARATOR_SEARCH:
             raise InputError(f"{problem} tokens, so it has no document boundaries. Is that the right id?")
-        log.warning("%s first %s tokens. Is that the right id?", problem, f"{SEPARATOR_SEARCH:,}")
+        log.warning("%s", doubt := f"{problem} first {SEPARATOR_SEARCH:,} tokens. Is that the right id?")
+        return replace(source, doubts=(*source.doubts, doubt))
+    return source
 
 
 def _warn_of_unlike_separators(sources: list[Source]) -> None:

@@ -58,10 +58,11 @@ def open_source(
     first, exact_ends = probed[0].layout, {found.record.eos_id if found.record else None for found in probed}
     exact_end = exact_ends.pop() if len(exact_ends) == 1 else None
     separator = _separator(config, exact_end, first.bos_id)
+    doubts = listing.doubts
     if separator and first.bos_id not in (None, separator.id):
-        log.warning(
-            "Source %s has %s, but its shards start with their usual separator, %d.", name, separator, first.bos_id
-        )
+        doubts += (f"Source {name} has {separator}, but its shards start with their usual separator, {first.bos_id}.",)
+    for doubt in doubts:
+        log.warning("%s", doubt)
     indexed = config.boundaries == "auto" and all(found.shard.documents is not None for found in probed)
     declared = load_tokenizer(config.tokenizer) if config.tokenizer else None
     source = Source(
@@ -76,6 +77,7 @@ def open_source(
         indexed_by_separator=exact_end is not None and separator == Separator("eos", exact_end),
         tokenizer=_tokenizer(name, declared, manifests, probed),
         builtin=builtin,
+        doubts=doubts,
         row_length=max((manifest.row_length for manifest in manifests.values()), default=0) or None,
     )
     if declared is None and source.tokenizer and separator and not source.indexed_by_separator:

@@ -62,6 +62,8 @@ class Source:
     """Its tokenizer's BOS or EOS, where they stand within documents, as those that mark a chat's turns do."""
     row_length: int | None = None
     """The rows that it was packed into. An EOS that follows an EOS is then padding."""
+    doubts: tuple[str, ...] = ()
+    """Signs that it is not the text that was meant. They keep a run from adding it unasked."""
     listed: int = field(default=0, compare=False)
     """When its files were listed, in nanoseconds since the epoch, if that may be long before they are read."""
 

@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -52,6 +52,7 @@ class Listing:
     whole_folders: bool
     masks: Mapping[str, str] = field(default_factory=dict)
     """The loss mask of each token file that has one."""
+    doubts: tuple[str, ...] = ()
 
 
 def list_source(path: str, files: Files, config: SourceConfig) -> Listing:
@@ -70,12 +71,18 @@ def list_source(path: str, files: Files, config: SourceConfig) -> Listing:
         raise MissingPathError(f"{path}: there is no such folder, file or Megatron prefix.")
     listing = _without_companions(listing, config)
     _check_selection(path, listing, config)
+    return replace(listing, doubts=tuple(_doubts(path, listing, files, options)))
+
+
+def _doubts(path: str, listing: Listing, files: Files, options: Mapping[str, str | bool]) -> Iterator[str]:
+    held_out = [name for name in listing.shards if _HELD_OUT.search(name)]
+    if 0 < len(held_out) < len(listing.shards):
+        yield f"{path} includes {held_out[0]}, which looks held out. A glob can leave it out."
     if not listing.masks and (inside := _TOKEN_FOLDER.fullmatch(listing.store.root)):
         with suppress(InputError, OSError):  # What lies outside the source need not be readable.
             for folder in (inside[1] + word for word in MASK_WORDS):
                 if files.store(folder, options).entry(""):
-                    log.warning("The loss masks in %s are not used. To use them, read %s.", folder, inside[1])
-    return listing
+                    yield f"The loss masks in {folder} are not used. To use them, read {inside[1]}."
 
 
 def split_glob(path: str, exists: Callable[[str], bool]) -> tuple[str, str]:
@@ -212,6 +219,3 @@ def _check_selection(path: str, listing: Listing, config: SourceConfig) -> None:
         *listing.entries
     }:
         raise InputError(f"{path} holds both train and validation shards. Did you mean {store.location('train')}?")
-    held_out = [name for name in listing.shards if _HELD_OUT.search(name)]
-    if 0 < len(held_out) < len(listing.shards):
-        log.warning("%s includes %s, which looks held out. A glob can leave it out.", path, held_out[0])

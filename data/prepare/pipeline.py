@@ -40,7 +40,9 @@ def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig
     """
     space = Workspace(_local_folder(str(out)))
     runner = Runner(config.executor)
-    request = gather_request([str(given) for given in inputs], config, space.own_paths)
+    request = gather_request(
+        [str(given) for given in inputs], config, space.own_paths, is_new=overwrite or not space.is_begun
+    )
     try:
         with space.claim(request.plan, overwrite=overwrite), runner:
             if not space.is_finished:

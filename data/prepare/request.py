@@ -22,7 +22,7 @@ from longstride.data.prepare.job import digest
 from longstride.data.prepare.readers import read_records
 from longstride.data.prepare.records import Bad, Record
 from longstride.data.prepare.screening import read_takedown_list
-from longstride.data.prepare.token_rows import doubts_about, token_row
+from longstride.data.prepare.token_rows import PADDED, doubts_about, token_row
 from longstride.data.prepare.workspace import Plan
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Request:
         return flat | {"inputs": f"{len(files):,} files (names, sizes and times: {state})"}
 
 
-def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path]) -> Request:
+def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path], *, is_new: bool) -> Request:
     finder = FieldFinder(config.fields)
 
     def first_record(file: InputFile) -> Record | Bad:
@@ -119,6 +119,8 @@ def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[P
             ]
             rows = [token_row(row, record, tokenizer, config) for row, record in found]
             for doubt in doubts_about(rows, [len(row) for row, _ in found]):
+                if doubt == PADDED and is_new and "attention_mask" not in found[0][1]:
+                    raise InputError(f"{listing.files[0].location}: {doubt}")
                 log.warning("%s", doubt)
     return Request(config, listing, tokenizer, takedown, benchmarks, _version("longstride"))
 

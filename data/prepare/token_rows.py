@@ -14,6 +14,7 @@ from longstride.data.prepare.tables import Row
 
 _IGNORED_LABEL = -100
 _PADDING = 8
+PADDED = "The rows look padded, and the padding would be trained on. Add a field attention_mask, with 0 for it."
 
 
 def token_row(values: list[Any], record: Record, tokenizer: Tokenizer, config: PrepareConfig) -> Row | Bad:
@@ -55,7 +56,7 @@ def doubts_about(rows: Sequence[Row | Bad], lengths: Sequence[int]) -> Iterator[
     inner = [np.frombuffer(row["ids"], "<i4")[1:-1] for row in kept if row["mask"] is None]
     padded = [ids for ids in inner if len(ids) > _PADDING and 0 in (np.ptp(ids[:_PADDING]), np.ptp(ids[-_PADDING:]))]
     if 4 * len(padded) >= len(kept):
-        yield "The rows look padded, and the padding would be trained on. Add a field attention_mask, with 0 for it."
+        yield PADDED
     elif max(grown):
         yield (
             "The first rows have one length, as packed blocks do, but get an EOS or BOS as if each were a document. "

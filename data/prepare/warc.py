@@ -3,8 +3,8 @@
 from typing import Any
 
 import pyarrow as pa
-from warcio.archiveiterator import ArchiveIterator, ArchiveLoadFailed
-from warcio.bufferedreaders import BufferedReader
+from warcio.archiveiterator import ArchiveIterator, ArchiveLoadFailed  # type: ignore[import-untyped]
+from warcio.bufferedreaders import BufferedReader  # type: ignore[import-untyped]
 
 from longstride.data.prepare.config import InputConfig
 from longstride.data.prepare.inputs import InputFile

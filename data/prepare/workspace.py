@@ -48,6 +48,10 @@ class Workspace:
         return self._finished.exists()
 
     @property
+    def is_begun(self) -> bool:
+        return self._plan.exists() and not self._refused.exists()
+
+    @property
     def begun_by(self) -> str:
         """The version of Longstride that began the corpus, once the folder is claimed."""
         return str(read_json(self._plan)[_OUR_VERSION])

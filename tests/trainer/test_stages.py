@@ -2,12 +2,20 @@
 
 import shutil
 
+import jax.numpy as jnp
 import pytest
+import yaml
 
+from longstride.data.base.errors import InputError
 from longstride.trainer import step_queue
 from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.checkpoint.write import write_checkpoint
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.loader import load_config
+from longstride.trainer.run.branch import warn_of_initial_weights
+from longstride.trainer.run.recipe import open_run_data
+from longstride.trainer.run.schedule import TrainingSchedule
+from longstride.trainer.run.stage import check_stage
 from support.commands import call
 from support.runs import events, metrics, steps, tiny_config, trajectory
 
@@ -120,6 +128,78 @@ def test_a_stage_needs_a_parent_and_a_plain_branch_says_that_its_warm_up_is_over
     assert "--new-stage needs --from" in train("--new-stage", code=2).err
     plan = call("data", "plan", tiny_config(tmp_path), "optimizer.warmup=3 steps", "--from", parent).expect(0)
     assert "warmup is over by step 10" in plan.err
+
+
+CHANGING = (
+    "data.ramp={start: 4, over: 2 steps}",
+    "data.phases=[{after: 3 steps, weights: {code: 0}, seq_len: 64, batch_size: 16}]",
+)
+GOING_ON = ("data.sources.code.weight=0", "data.seq_len=64", "train.batch_size=16")
+
+
+def undone(tmp_path, stage, parent=CHANGING, step=5):
+    """The keys for which a stage is refused, after a parent with these overrides."""
+    before, after = (load_config(tiny_config(tmp_path), overrides) for overrides in (parent, stage))
+    try:
+        check_stage(TrainingSchedule(before, open_run_data(before).recipe), after, step)
+    except InputError as error:
+        return [line.split()[0] for line in str(error).splitlines()[1:-1]]
+    return []
+
+
+def test_a_stage_may_not_undo_or_repeat_its_parents_changes_unasked(tmp_path):
+    settings = ["data.sources.code.weight", "data.seq_len", "train.batch_size"]
+    assert undone(tmp_path, CHANGING) == ["data.ramp", "data.phases", *settings]
+    assert undone(tmp_path, ()) == undone(tmp_path, (), step=3) == settings
+    assert undone(tmp_path, ("data.phases=[{after: 2 steps, weights: {prose: 5}}]", *GOING_ON[1:])) == settings[:1]
+    assert undone(tmp_path, GOING_ON) == undone(tmp_path, (), step=2) == undone(tmp_path, (), CHANGING[:1], 1) == []
+    assert undone(tmp_path, (*GOING_ON, "data.sources.code.weight=5")) == []
+    assert undone(tmp_path, ("data.phases=[{after: 0 steps, weights: {code: 2}}]", *GOING_ON[1:])) == []
+
+
+def test_a_source_that_an_accepted_change_dropped_comes_back_only_when_asked(train, run, parent, tmp_path):
+    main = (f"run.dir={tmp_path / 'main'}", "data.sources.code.weight=0")
+    train(*main, "--from", parent, "--stop-at", 11)
+    stage = ("--from", tmp_path / "main", "--new-stage", "--stop-at", 12)
+    assert "data.sources.code.weight is 2, as when the parent began" in train(*stage, code=2).err and not run.exists()
+    train(*stage, "--accept-changes")
+    assert metrics(run)[-1]["source_targets"]["code"]
+
+
+def test_no_run_validates_on_what_its_weights_were_trained_on(parent, run, tmp_path):
+    config = tiny_config(tmp_path)
+    values = yaml.safe_load(config.read_text())
+    del values["data"]["sources"]["code"]
+    config.write_text(yaml.safe_dump(values))
+    leaking = ("train", config, "eval={sets: {v: {path: 'builtin:code'}}}")
+    for start in (("--from", parent, "--new-stage"), ("--from", parent), (f"model.init_from={parent}",)):
+        assert "v is not held out" in call(*leaking, *start).expect(2).err
+        shutil.rmtree(run, ignore_errors=True)
+    call("train", config, "--from", parent, "--new-stage", "--stop-at", 11).expect(0)
+    assert "v is not held out" in call(*leaking).expect(2).err
+
+
+def test_a_stage_that_renames_a_source_is_refused_and_a_plan_shows_what_it_would_repeat(parent, tmp_path):
+    config = tiny_config(tmp_path)
+    config.write_text(config.read_text().replace("prose:", "text:"))
+    stage = (config, "--from", parent, "--new-stage")
+    assert "has read as prose" in call("train", *stage).expect(2).err
+    assert "of the text of text is read twice" in call("data", "plan", *stage).expect(0).out
+
+
+def test_initial_weights_meet_another_model_setting_only_if_the_config_states_it(parent, tmp_path, caplog):
+    def begin(*overrides):
+        config = load_config(tiny_config(tmp_path), overrides)
+        warn_of_initial_weights(weights, TrainingSchedule(config, open_run_data(config).recipe))
+
+    model = locate(parent).item("config")["model"]
+    weights = write_checkpoint(
+        tmp_path / "model", {"x": jnp.zeros(1)}, {"config": {"model": model | {"rope_theta": 77}}}, 0
+    )
+    with pytest.raises(InputError, match=r"trained with model\.rope_theta: 77"):
+        begin()
+    begin("model.rope_theta=99")
+    assert "another model.rope_theta: 77" in caplog.text
 
 
 def test_initial_weights_warn_of_the_sources_that_are_read_again(train, parent):

@@ -1,5 +1,6 @@
 """What the data pipeline promises, seen through `train`."""
 
+import functools
 import itertools
 import math
 import shutil
@@ -7,7 +8,12 @@ import shutil
 import pytest
 import yaml
 
+from longstride.data.base.errors import InputError
+from longstride.data.corpus import catalog, opening
 from longstride.data.corpus.reader import RowReader
+from longstride.trainer.config.loader import load_config
+from longstride.trainer.run.recipe import open_run_data, with_corpus_checked
+from longstride.trainer.run.schedule import TrainingSchedule
 from support import shards
 from support.commands import call
 from support.runs import TINY, assert_same_run, metrics, steps
@@ -55,6 +61,38 @@ def test_a_moved_corpus_resumes_through_the_cache_and_show_tells_what_was_traine
     plan = call("data", "plan", tmp_path / "run.yaml", "--json").expect(0).json
     assert [phase["sources"]["b"]["share"] for phase in plan["phases"]] == [0.5, 0.75]
     assert len(list(tmp_path.glob("cache/*/*.rows"))) == 3
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_large_shard_that_is_edited_between_jobs_is_refused_and_resumes_once_it_is_put_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "SMALL_SOURCE_BYTES", 0)
+    sources = {"a": write_source(tmp_path / "corpus", documents(300))}
+    train(tmp_path, sources, "--stop-at", 3).expect(0)
+    shard = tmp_path / "corpus/00000.bin"
+    original = shard.read_bytes()
+    shard.write_bytes(original[:1000] + bytes([original[1000] ^ 1]) + original[1001:])
+    assert "00000.bin changed" in train(tmp_path, sources).expect(2).err
+    shard.write_bytes(original)
+    train(tmp_path, sources).expect(0)
+
+
+@pytest.mark.parametrize("fault", ["looks held out", "loss masks in", "usual separator", "right id"])
+def test_a_run_does_not_add_a_doubtful_source_unasked_but_goes_on_with_one(tmp_path, monkeypatch, fault):
+    folder, docs = tmp_path / "input_ids", [[50256, *document] for document in documents(40)]
+    source = write_source(folder, docs, "llmc" if fault == "usual separator" else "raw")
+    if fault == "looks held out":
+        shards.write_raw(folder / "val", docs)
+    elif fault == "loss masks in":
+        (tmp_path / "label_mask").mkdir()
+    elif fault == "right id":
+        monkeypatch.setattr(catalog, "SEPARATOR_SEARCH", 100)
+        source["eos_id"] = 5000
+    config = load_config(shards.config_file(tmp_path, {"a": source}, vocab_size=50257))
+    opened, recipe, _ = open_run_data(config)
+    check = functools.partial(with_corpus_checked, TrainingSchedule(config, recipe), opened)
+    with pytest.raises(InputError, match=f"(?s){fault}.*--accept-changes"):
+        check(None, 0, accept_changes=False)
+    assert check(check(None, 0, accept_changes=True).recipe, 5, accept_changes=False).recipe == recipe
 
 
 def test_a_limit_on_epochs_fails_before_the_first_step(tmp_path):

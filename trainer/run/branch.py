@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from longstride.data.base.errors import FaultError, InputError, LongstrideError
-from longstride.data.base.schema import resolve_location
+from longstride.data.base.schema import Section, resolve_location
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe, continue_recipe
 from longstride.data.sampling.repeats import read_again
@@ -107,10 +107,15 @@ def _warn_of_repeats(schedule: TrainingSchedule, step: int) -> None:
 def warn_of_initial_weights(weights: StoredStep, schedule: TrainingSchedule) -> None:
     """Warns if they fit in shape but were trained with other model settings, or on data that will be read again.
 
-    Refuses a validation set that they were trained on.
+    Refuses a setting that differs only by default, and a validation set that they were trained on.
     """
     theirs = validate(ModelConfig, weights.item("config")["model"], weights.location)
     for change in differences(theirs.architecture(), schedule.config.model.architecture()):
+        if not _is_stated(schedule.config.model, change.key):
+            raise InputError(
+                f"The initial weights were trained with model.{change.key}: {change.before}, and the config leaves it "
+                f"at {change.after}. State it in the config: as theirs, or as {change.after} if that is meant."
+            )
         log.warning("The initial weights were trained with another model.%s", change)
     if "recipe" not in weights.item_hashes:
         return
@@ -123,6 +128,13 @@ def warn_of_initial_weights(weights: StoredStep, schedule: TrainingSchedule) -> 
                 f"The initial weights have seen {epochs:.3g} epochs of source {name}, and this run will repeat that "
                 "data: model.init_from reads from the start. To go on from a run's place, use --from CKPT --new-stage."
             )
+
+
+def _is_stated(section: Any, key: str) -> bool:
+    name, _, rest = key.partition(".")
+    return not isinstance(section, Section) or (
+        name in section.model_fields_set and (not rest or _is_stated(getattr(section, name), rest))
+    )
 
 
 def _archived_lineage(config: Config) -> Lineage | None:

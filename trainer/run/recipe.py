@@ -55,8 +55,11 @@ def with_corpus_checked(
     retired = {name: stock for name, stock in read.items() if name not in catalog.sources}
     check_sets_held_out(schedule.config, retired)  # The evaluator checks against the config's own sources.
     old_names = {stock.shards: name for name, stock in retired.items()}
-    for name in recipe.stocks_read(schedule.total_steps).keys() - (saved.stocks if saved else ()):
-        if (old := old_names.get(recipe.stocks[name].shards)) and not accept_changes:
+    added = recipe.stocks_read(schedule.total_steps).keys() - (saved.stocks if saved else ())
+    for name in () if accept_changes else sorted(added):
+        if doubts := catalog.sources[name].doubts:
+            raise InputError(f"{doubts[0]}\nTo train on source {name} as it is, pass --accept-changes.")
+        if old := old_names.get(recipe.stocks[name].shards):
             raise InputError(
                 f"Source {name} holds the tokens that this run has read as {old}. Under a new name they would be read "
                 f"again from the start, with their epochs counted from 0.\nCall it {old}, or pass --accept-changes."

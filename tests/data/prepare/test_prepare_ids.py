@@ -181,6 +181,7 @@ PADDED = [[*block, *[0] * 12] for block in BLOCKS]
         ({"input_ids": TEXTS}, (), []),
     ],
 )
-def test_packed_blocks_and_unmarked_padding_get_a_warning(tmp_path, columns, settings, expected):
-    said = prepare(tmp_path / "out", parquet(tmp_path, **columns), QUICK, *settings).expect(0).err
+def test_packed_blocks_get_a_warning_and_unmarked_padding_is_refused(tmp_path, columns, settings, expected):
+    code = 2 if "look padded" in expected else 0
+    said = prepare(tmp_path / "out", parquet(tmp_path, **columns), QUICK, *settings).expect(code).err
     assert [words for words in ("add_eos=false", "look padded") if words in said] == expected
