@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from longstride.data.base.errors import FaultError, InputError, MissingPathError
 from longstride.data.base.schema import is_url, resolve_location
-from longstride.data.base.storage import open_location
+from longstride.data.base.storage import open_location, stamp_of
 from longstride.data.formats.listing import split_glob
 from longstride.data.prepare.config import Format, InputConfig
 
@@ -52,6 +52,8 @@ class InputFile(NamedTuple):
     size: int
     stamp: str
     """Changes when the file does."""
+    modified: str = ""
+    """What else tells of a change, for a store that gives neither an ETag nor an mtime."""
 
 
 class Listing(NamedTuple):
@@ -92,7 +94,9 @@ def list_inputs(
                 continue
             source = base if is_folder else posixpath.splitext(_uncompressed(base))[0]
             stamp = next((str(info[key]) for key in ("ETag", "etag", "mtime") if key in info), "")
-            files[location] = InputFile(location, name, source, kind, info["size"] or 0, stamp)
+            files[location] = InputFile(
+                location, name, source, kind, info["size"] or 0, stamp, "" if stamp else stamp_of(info)
+            )
             found += [files[location]] * (is_folder or "matched" in root)
     for file in _not_data(found, config, is_data):
         ignored.append(files.pop(file.location).name)

@@ -23,7 +23,7 @@ from longstride.data.prepare.readers import read_records
 from longstride.data.prepare.records import Bad, Record
 from longstride.data.prepare.screening import read_takedown_list
 from longstride.data.prepare.token_rows import PADDED, doubts_about, token_row
-from longstride.data.prepare.workspace import Plan
+from longstride.data.prepare.workspace import INPUT_TIMES, Plan
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,8 @@ class Request:
         files = self.listing.files
         state = digest([(file.name, file.size, file.stamp) for file in files])[:12]
         flat = {f"{section}.{key}": value for section, keys in self.settings.items() for key, value in keys.items()}
+        if modified := [file.modified for file in files if file.modified]:
+            flat[INPUT_TIMES] = digest(modified)[:12]
         return flat | {"inputs": f"{len(files):,} files (names, sizes and times: {state})"}
 
 

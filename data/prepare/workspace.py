@@ -23,6 +23,8 @@ PLAN_VERSION = 1
 Plan = dict[str, Any]
 """All that decides the corpus's bytes, as flat keys and values."""
 
+INPUT_TIMES = "times of remote inputs"
+"""A key that plans from release 0.1.0 lack."""
 _OUR_VERSION = "versions.longstride"
 _OUR_FILE = re.compile(r"\d{5}\.(bin|bin\.loss|idx|parquet|provenance\.parquet)|tokenizer\.json|\..*\.partial")
 
@@ -120,6 +122,7 @@ class Workspace:
         has_work = bool(earlier) and not self.is_finished
         # Another Longstride goes on with the same work. Another library may not, but a finished corpus needs none.
         free = {key for key in earlier if key == _OUR_VERSION or (key.startswith("versions.") and not has_work)}
+        free |= {INPUT_TIMES} - earlier.keys()
         changed = [key for key in earlier | plan if key not in free and earlier.get(key) != plan.get(key)]
         if overwrite:
             self._start_afresh(plan)

@@ -20,6 +20,7 @@ from longstride.data.corpus.catalog import open_source
 from longstride.data.prepare import pipeline
 from support.commands import COMMAND
 from support.texts import edited, files_of, prepare, prepare_records, prose, texts_of, write_jsonl
+from support.web_store import web_store
 
 SETTINGS = ("--validation", "0.2", "shards.size=15 kB")
 
@@ -247,3 +248,13 @@ def test_another_longstride_goes_on_with_the_work_and_gives_the_same_bytes(raw, 
     upgraded(monkeypatch, "datatrove")
     assert "already prepared" in prepare(tmp_path, raw, *SETTINGS).expect(0).err
     assert files_of(tmp_path) == unbroken
+
+
+def test_an_input_on_a_web_server_that_changes_at_the_same_size_is_noticed(tmp_path):
+    os.utime(write_jsonl(tmp_path / "in.jsonl", ["one"]), (1e9, 1e9))
+    with web_store(tmp_path) as server:
+        arguments = (tmp_path / "out", f"{server.url}/in.jsonl", "dedup.near=off")
+        prepare(*arguments).expect(0)
+        assert "already prepared" in prepare(*arguments).expect(0).err
+        write_jsonl(tmp_path / "in.jsonl", ["two"])
+        assert "made differently" in prepare(*arguments).expect(2).err
