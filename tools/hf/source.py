@@ -50,6 +50,9 @@ class ModelFiles:
                 return None
             if unreachable and file != CONFIG_FILE and hub.constants.HF_HUB_OFFLINE:
                 return None  # Offline, the hub's cache is all that there is.
+            response = getattr(error.__cause__, "response", None)
+            if file != CONFIG_FILE and getattr(response, "status_code", None) == 404:
+                return None  # A mirror's 404 lacks the header by which the client knows a missing file.
             reason = " ".join(str(error).split())[:400]
             raise InputError(
                 f"{self.name} is not a folder, and the Hugging Face hub did not give {file}: {reason}"

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from longstride.data.base.errors import InputError
-from longstride.data.corpus.special_tokens import listed_ids
+from longstride.data.corpus.special_tokens import USUAL_BOS, USUAL_EOS, listed_ids
 from longstride.data.corpus.tokenizer import BYTES, HuggingFaceTokenizer, Tokenizer, TokenizerRecord, load_tokenizer
 from longstride.data.sampling.recipe import Recipe
 from longstride.trainer.checkpoint.context import CONTEXT_ITEM
@@ -71,11 +71,14 @@ def _follow_training(tokenizer: Tokenizer, stored: StoredStep, record: Tokenizer
     recorded = record.bos_id if record and not (declared and record.bos_id == record.eos_id) else None
     bos = stock.bos_id if stock.bos_id is not None else int(stated) if kind == "bos_id" else recorded
     in_text = stock.in_text or ()
+    if not in_text and kind == "index" and stock.loss and stock.loss.masks and stock.loss.stop_id is not None:
+        # Masked documents that do not end with EOS are chats, also in a recipe that does not record `in_text`.
+        is_usual = tokenizer.token(stock.loss.stop_id) in USUAL_BOS + USUAL_EOS
+        in_text = () if is_usual else tuple(listed_ids([stock.loss.stop_id, tokenizer.eos_id]))
     if bos in in_text and not tokenizer.wants_bos:
         bos = None  # It starts every turn of a chat, so a prompt spells it.
-    # A separator that comes first is also how the model stops, except in chats, which hold the tokenizer's EOS.
-    is_chat = tokenizer.eos_id in in_text or (kind == "index" and stock.loss and stock.loss.masks)
-    first = stock.loss.stop_id if stock.loss and not is_chat else None
+    # A separator that comes first is also how the model stops, unless the documents hold the tokenizer's EOS.
+    first = stock.loss.stop_id if stock.loss and tokenizer.eos_id not in in_text else None
     eos = int(stated) if kind == "eos_id" else first
     if isinstance(tokenizer, HuggingFaceTokenizer):
         special = {*tokenizer.added_tokens, tokenizer.eos_id, tokenizer.bos_id, recorded}
