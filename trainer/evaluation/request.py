@@ -6,6 +6,7 @@ from typing import Any
 
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.base.extensions import import_extensions
+from longstride.trainer.checkpoint.context import check_rope_length
 from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config import Config
@@ -37,6 +38,7 @@ def evaluation_config(
     config = validate(Config, values := apply_overrides(values, overrides), where)
     if unused := [section for section in values if section not in _SECTIONS]:
         raise InputError(f"{unused[0]} has no bearing on an evaluation. It reads: {', '.join(_SECTIONS)}.")
+    check_rope_length(stored, config.model)
     check_sources(recorded, config, "eval", [*sets, *overrides], where)
     import_extensions(config.extensions.modules)  # Only an override can list any.
     if not config.eval.enabled:
@@ -51,6 +53,7 @@ def sampling_config(stored: StoredStep, overrides: Sequence[str]) -> Config:
     if unused := values.keys() - {"model", "mesh", "xla", "launch", "extensions"}:
         raise InputError(f"{min(unused)} has no bearing on sampling. It reads: model, mesh, xla, launch, extensions.")
     config = validate(Config, values, f"the config of {stored.location}")
+    check_rope_length(stored, config.model)
     import_extensions(config.extensions.modules)
     return config
 

@@ -10,7 +10,8 @@ from longstride.data.corpus.conversion import byte_spellings
 from longstride.data.corpus.manifest import write_corpus
 from longstride.data.corpus.tokenizer import load_tokenizer
 from longstride.tools.hf.importer import import_model
-from longstride.trainer.evaluation.stored_tokenizer import prompt_ids
+from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.evaluation.stored_tokenizer import other_stops, prompt_ids, trained_tokenizer
 from support.commands import call
 from support.hugging_face import random_tensors, write_model
 
@@ -63,13 +64,19 @@ def test_all_of_a_models_files_decide_its_separator(tmp_path, config, generation
 
 
 @pytest.mark.usefixtures("one_device")
-def test_what_each_file_said_is_exported_again(tmp_path):
+def test_what_each_file_said_is_exported_again_and_outlasts_training(tmp_path):
     generation = {"eos_token_id": [END, TEXT_END], "pad_token_id": TEXT_END}
     source = chat_model(tmp_path / "m", {"eos_token_id": TEXT_END}, generation, **CHAT, pad_token="<|endoftext|>")
     import_model(str(source), model := tmp_path / "model")
     config, again, settings = exported(model, tmp_path / "export")
     assert config["eos_token_id"] == TEXT_END and generation.items() <= again.items()
     assert (settings["eos_token"], settings["pad_token"]) == ("<|im_end|>", "<|endoftext|>")
+
+    run = train(model, write_corpus(tmp_path / "corpus", ["Some text. " * 30], tokenizer=load_tokenizer(model)))
+    _, again, settings = exported(run, tmp_path / "continued")
+    assert (again["eos_token_id"], again["pad_token_id"]) == ([TEXT_END, END], TEXT_END)
+    assert (settings["eos_token"], settings["pad_token"]) == ("<|endoftext|>", "<|endoftext|>")
+    assert END in other_stops(locate(run), trained_tokenizer(locate(run)))
 
 
 @pytest.mark.parametrize(
