@@ -2,13 +2,11 @@
 
 import contextlib
 import logging
-import os
-import socket
 import time
 from pathlib import Path
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.lock import try_lock
+from longstride.data.base.lock import holder, try_lock
 
 log = logging.getLogger(__name__)
 CLAIM_FILE = ".claim"
@@ -19,14 +17,14 @@ _OTHER_HOST_WAIT = 150.0
 
 def claim(run_dir: Path) -> contextlib.ExitStack:
     """Take the run folder, until the result is closed."""
-    path, host, started, warned = run_dir / CLAIM_FILE, socket.gethostname(), time.monotonic(), False
-    while not (held := try_lock(path, f"process {os.getpid()} on {host}\n", or_fail=True)):
-        holder = path.read_text(errors="replace")[:300].strip() or "another process"
-        elsewhere = " on " in holder and not holder.endswith(f" on {host}")
+    path, started, warned = run_dir / CLAIM_FILE, time.monotonic(), False
+    while not (held := try_lock(path)):
+        name, elsewhere = holder(path)
+        name = name or "another process"
         if time.monotonic() - started > (_OTHER_HOST_WAIT if elsewhere else _SAME_HOST_WAIT):
-            raise InputError(f"{run_dir} is in use by another job ({holder}). Stop it, or choose another run.dir.")
+            raise InputError(f"{run_dir} is in use by another job ({name}). Stop it, or choose another run.dir.")
         if elsewhere and not warned:
-            log.warning("%s is claimed by %s. Waiting, in case that host has died.", run_dir, holder)
+            log.warning("%s is claimed by %s. Waiting, in case that host has died.", run_dir, name)
             warned = True
         time.sleep(0.1)
     return held

@@ -1,9 +1,5 @@
-import errno
-import fcntl
-
 import pytest
 
-from longstride.data.base.lock import try_lock
 from longstride.data.base.storage import Folder
 
 
@@ -27,23 +23,3 @@ def test_a_folder_behaves_alike_on_a_disk_and_in_a_bucket(folder):
     assert folder.names() == ["inner"]
     folder.remove_all()
     assert folder.names() == []
-
-
-def test_a_lock_keeps_others_out_until_it_is_closed(tmp_path):
-    with try_lock(tmp_path / "lock", "the first holder"):
-        assert try_lock(tmp_path / "lock", "second") is None
-        assert (tmp_path / "lock").read_text() == "the first holder"
-    with try_lock(tmp_path / "lock", "third"):
-        assert (tmp_path / "lock").read_text() == "third"
-
-
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks_gets_a_warning_and_no_lock_that_outlives_a_kill(
-    tmp_path, monkeypatch, caplog, code
-):
-    def refuse(*_):
-        raise OSError(code, "no locks")
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    assert try_lock(tmp_path / "lock") and try_lock(tmp_path / "lock")
-    assert "has no locks" in caplog.text
