@@ -21,6 +21,7 @@ import jax
 from jax._src import compilation_cache, compiler
 
 from longstride.trainer.config import Config
+from longstride.trainer.distributed.checked_cache import check_cached_programs
 from longstride.trainer.distributed.heartbeat import is_supervised
 from longstride.trainer.distributed.peers import Peers
 
@@ -34,14 +35,13 @@ def enable_compilation_cache(config: Config, peers: Peers) -> None:
     if not peers.decide("turning the compilation cache on", lambda: wanted, all):
         jax.config.update("jax_enable_compilation_cache", False)
         return
+    check_cached_programs()
     if own_keys := peers.size > 1 and jax.default_backend() == "cpu":  # Each CPU process has a key of its own.
         vars(compiler)["_cache_write"] = _write_on_any_rank
     if is_supervised():  # The many small programs of a restore add up.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if peers.size > 1:
         _hit_or_miss_together(peers.channel(), own_keys)
-        # XLA reads its own cache of autotuning results with no such vote.
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if config.xla.cache_dir is None and os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         return
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,12 +23,12 @@ def kept_catalog(name: str, open_catalog: Callable[[], Catalog]) -> dict[str, An
     if not (heartbeat_file := os.environ.get(HEARTBEAT_FILE_VARIABLE)):
         return open_catalog().to_json()
     path = Path(heartbeat_file).with_name(name + KEPT_SUFFIX)
-    with contextlib.suppress(OSError, ValueError):
-        kept = dict(json.loads(path.read_bytes()))
+    with contextlib.suppress(OSError, zlib.error):  # zlib's checksum vouches for the list.
+        kept = dict(json.loads(zlib.decompress(path.read_bytes())))
         log.info("Using the list of the %s shards from an earlier attempt.", name)
         return kept
     listed, sources = time.time_ns(), open_catalog().sources
     opened = Catalog({key: replace(source, listed=listed) for key, source in sources.items()}).to_json()
     with contextlib.suppress(OSError):
-        durable.write_json(path, opened)
+        durable.write_bytes(path, zlib.compress(durable.json_bytes(opened), 1))
     return opened
