@@ -12,6 +12,7 @@ from typing import Any
 from datatrove.executor import SlurmPipelineExecutor
 
 from longstride.data.base.errors import InputError
+from longstride.data.base.redaction import is_secret
 from longstride.data.prepare.config import ExecutorConfig
 from longstride.data.prepare.job import digest
 
@@ -22,6 +23,13 @@ _LONGEST_PAUSE = 30.0
 
 class WaitingSlurmExecutor(SlurmPipelineExecutor):  # type: ignore[misc]
     def __init__(self, pipeline: list[Any], tasks: int, folder: Path, config: ExecutorConfig) -> None:
+        for name, value in config.sbatch.items():
+            if any(is_secret(*part.partition("=")[::2]) for part in value.split(",") if "=" in part):
+                raise InputError(
+                    f"executor.sbatch.{name} holds a secret, which every user of Slurm could read. "
+                    "Export it instead: the tasks get this command's environment."
+                )
+        folder.chmod(0o700)  # It gets the whole job as a pickle, and the tasks' logs.
         super().__init__(
             pipeline,
             tasks,
@@ -57,6 +65,9 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):  # type: ignore[misc]
 
     def launch_merge_stats(self) -> None:
         """The report takes the place of datatrove's statistics."""
+
+    def save_executor_as_json(self, indent: int = 4) -> None:
+        """Nothing reads that second copy of the job."""
 
     def get_launch_file_contents(self, sbatch_args: dict[str, Any], run_script: str) -> str:
         options = {name: value for name, value in sbatch_args.items() if value is not None}
