@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from longstride.data.base.errors import Exit, FaultError, InputError
+from longstride.data.base.redaction import redact
 from longstride.data.base.storage import Folder, nearest_existing
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
@@ -152,7 +153,7 @@ class _Drill:
         shutil.rmtree(self._cache(len(cluster.hosts) - 1), ignore_errors=True)
         archived = self._recover(Recovery("archive", spare), cluster, copies["archive"], tolerance)
         local = [self._recover_locally(tolerance)] if self._local.dir else []
-        return Report(cluster.processes, self._step, 2 * self._step, killed, tolerance, [working, archived, *local])
+        return Report(start["processes"], self._step, 2 * self._step, killed, tolerance, [working, archived, *local])
 
     def _recover_locally(self, tolerance: Tolerance) -> Recovery:
         """The job fails once its step is saved locally, since something is in the way of its save to the run folder.
@@ -228,7 +229,7 @@ class _Drill:
         restored = _last_event(self._victim, "restored")
         if verdict.code != Exit.DONE or (restored.get("tier"), restored.get("step")) != (recovery.tier, step):
             why = verdict.message or _last_event(self._victim, "damaged").get("cause", "it did not")
-            checks.append(Check("resume", False, f"step {step} was to be restored and trained on, but: {why}"))
+            checks.append(Check("resume", False, f"step {step} was to be restored and trained on, but: {redact(why)}"))
             return recovery
         ours, theirs = (list(read_records(run / METRICS_FILE)) for run in (self._victim, self._control))
         recovery.restore_seconds = restored["seconds"]

@@ -58,6 +58,12 @@ def bad_input():
     raise InputError("the planted bad input")
 
 
+def fail_health_check():
+    from longstride.data.base.errors import FaultError
+
+    raise FaultError(f"Rank {os.environ['LONGSTRIDE_RANK']} computes wrong results: the planted product.")
+
+
 def diverge():
     from longstride.data.base.errors import CheckFailedError
 
@@ -174,6 +180,7 @@ ACTIONS = {action.__name__: action for action in ON_STORAGE} | {
     "exit_1": lambda: os._exit(1),
     "bad_input": bad_input,
     "diverge": diverge,
+    "fail_health_check": fail_health_check,
 }
 
 

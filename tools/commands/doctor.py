@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from longstride.data.base.errors import CheckFailedError, InputError
+from longstride.data.base.redaction import redact_values
 from longstride.tools.console import ConfigArgument, JsonOption, OverridesArgument, app, print_json, print_table
 from longstride.tools.doctor.findings import DoctorRequest, Finding
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
@@ -31,6 +32,7 @@ def doctor(
 ) -> None:
     """Test a cluster and its storage against the run's plan, before paying for the run."""
     from longstride.tools.doctor.dispatch import dispatch, hand_back
+    from longstride.trainer.distributed.gpus import visible_gpus
     from longstride.trainer.distributed.rank_info import find_rank_info
     from longstride.trainer.parallel.install import check_install
     from longstride.trainer.parallel.setup import expects_gpu, prepare_process
@@ -42,8 +44,10 @@ def doctor(
         raise InputError("--visit is for the doctor's own use.")
     config, request = load_run_config(source, overrides or ()), DoctorRequest(seconds, quick)
     request = replace(request, name=dispatched or request.name)
+    is_alone = not dispatched and not find_rank_info(os.environ).origin
+    launches = options.given or (is_alone and expects_gpu() and visible_gpus(os.environ) > 1)
     with _interrupted_once():
-        if options.given:
+        if launches:
             findings = dispatch(config, request, options)
         else:
             prepare_process(config)
@@ -52,8 +56,9 @@ def doctor(
 
             findings = examine(config, request)
 
+    findings = [Finding(**redact_values(asdict(finding))) for finding in findings]
     failed = [finding for finding in findings if finding.status == "failed"]
-    if options.given or find_rank_info(os.environ).rank == 0:
+    if launches or find_rank_info(os.environ).rank == 0:
         if dispatched:
             hand_back(config, request, findings)
         elif as_json:

@@ -1,5 +1,6 @@
 """`longstride launch`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ def launch(
     """Train on several processes, and keep the run alive: on this machine, over ssh or under Slurm."""
     from longstride.tools.launch import slurm
     from longstride.tools.launch.cluster import open_cluster, read_variables
+    from longstride.tools.launch.handover import hand_over, take_over
     from longstride.tools.launch.logs import LOGS, make_logs
     from longstride.tools.launch.supervisor import Supervisor
     from longstride.trainer.run.alerts import Alerts
@@ -36,18 +38,23 @@ def launch(
 
     if only_print and not options.slurm:
         raise InputError("--print applies only with --slurm.")
-    settings = load_run_config(config, overrides or (), branch_from)
+    options, overrides = take_over(options, overrides or ())
+    settings = load_run_config(config, overrides, branch_from)
     flags = Start(stop_at=stop_at, branch_from=branch_from, new_stage=new_stage, accept_changes=accept_changes).flags
     if not options.slurm:
         with Alerts(settings), open_cluster(options) as cluster:
             raise typer.Exit(Supervisor(cluster, settings, flags, rewind).run())
 
     read_variables(options)  # A mistake in --env should not wait in the queue.
-    arguments = [*flags, *([] if rewind is None else [f"--rewind={rewind}"]), "--", config, *(overrides or ())]
+    shown = hand_over(options, overrides)
+    arguments = [*flags, *([] if rewind is None else [f"--rewind={rewind}"]), "--", config, *shown.overrides]
     run_dir = Path(settings.run.dir)
-    script = slurm.batch_script(options, arguments, run_dir / LOGS, settings.launch.warning)
+    script = slurm.batch_script(shown.options, arguments, run_dir / LOGS, settings.launch.warning)
     if only_print:
         print(script, end="")
+        if shown.variables:
+            names = ", ".join(shown.variables)
+            print(f"Values that may be secrets are left out. To submit this yourself, export {names}.", file=sys.stderr)
     else:
-        job = slurm.submit(script, make_logs(run_dir))
+        job = slurm.submit(script, make_logs(run_dir), shown.variables, options)
         print(f"Submitted Slurm job {job}. Its log will be {run_dir / LOGS}/slurm-{job}.log")

@@ -8,7 +8,7 @@ import uuid
 from functools import partial
 from pathlib import Path
 
-from longstride.data.base.errors import FaultError
+from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder, nearest_existing
 from longstride.data.base.units import format_bytes
 from longstride.tools.doctor.findings import Finding, verdict, who
@@ -38,6 +38,8 @@ def check_run_folder(peers: Peers, run_dir: Path, doctor_id: str, cleanup: conte
         return Finding(
             "run folder", "failed", f"{run_dir} is not shared.\n{str(error).replace(str(scratch), str(run_dir))}"
         )
+    except InputError as error:
+        return Finding("run folder", "failed", str(error).replace(str(scratch), str(run_dir)))
     summary = f"{run_dir} is writable" + (" and shared by all ranks." if peers.size > 1 else ".")
     return survey(
         peers,

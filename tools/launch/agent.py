@@ -18,8 +18,11 @@ from typing import Any
 from longstride.tools.launch import wire
 from longstride.tools.launch.standby import STANDBY_VARIABLE
 from longstride.tools.launch.worker import Worker
+from longstride.trainer.distributed.gpus import pci_addresses, visible_gpus
 from longstride.trainer.distributed.heartbeat import KEPT_SUFFIX, STACKS_SIGNAL
+from longstride.trainer.distributed.numa import cores_beside
 from longstride.trainer.distributed.rank_info import RANK, free_port
+from longstride.trainer.parallel.install import has_cuda_plugin
 
 _POLL_SECONDS = 0.1
 _STACKS_SECONDS = 3.0
@@ -34,7 +37,8 @@ class Agent:
         self._scratch, self._inbox = scratch, wire.Inbox(sys.stdin.fileno())
         self._orders: wire.Message = {}
         self._workers: list[Worker] = []
-        self._standbys: list[Worker] = []
+        self._standbys: dict[int, Worker] = {}
+        """By the place among the host's ranks that each is bound for."""
         self._heard = self._spoke = time.monotonic()
         self._complained = self._has_stepped = False
 
@@ -53,7 +57,7 @@ class Agent:
                     break
                 self._look()
         finally:
-            for worker in self._workers + self._standbys:
+            for worker in (*self._workers, *self._standbys.values()):
                 worker.kill()
 
     def _obey(self, message: wire.Message) -> None:
@@ -85,10 +89,11 @@ class Agent:
         self._complained = self._has_stepped = False
         config.write_text(orders["config"])
         arguments = [*orders["command"], str(config), *orders["flags"]]
-        for rank in orders["ranks"]:
+        for index, rank in enumerate(orders["ranks"]):
             place, log = orders["place"] | {RANK: str(rank)}, logs / f"rank-{rank}.log"
             env = os.environ | orders["environment"] | place
-            self._workers.append(self._take_standby() or Worker(arguments, env, self._scratch, log))
+            standby = self._take_standby(index)
+            self._workers.append(standby or Worker(arguments, env, self._cores(index), self._scratch, log))
             self._workers[-1].assign(rank, arguments, place, log)
         _say("started", pids=[(worker.rank, worker.process.pid) for worker in self._workers])
 
@@ -97,15 +102,23 @@ class Agent:
         env = os.environ | self._orders["environment"] | {STANDBY_VARIABLE: str(config)}
         with contextlib.suppress(OSError):  # Without them a restart only takes longer.
             config.write_text(self._orders["config"])
-            while len(self._standbys) < self._orders["standbys"]:
-                self._standbys.append(Worker([], env, self._scratch, log=None))
+            for index in range(self._orders["processes"] if self._orders["standby"] else 0):
+                if index not in self._standbys:
+                    self._standbys[index] = Worker([], env, self._cores(index), self._scratch, log=None)
 
-    def _take_standby(self) -> Worker | None:
-        while self._standbys:
-            if (standby := self._standbys.pop()).is_standing_by():
-                return standby
+    def _take_standby(self, index: int) -> Worker | None:
+        if (standby := self._standbys.pop(index, None)) and not standby.is_standing_by():
             standby.close()
-        return None
+            return None
+        return standby
+
+    def _cores(self, index: int) -> set[int] | None:
+        """Only if this agent's ranks divide all the GPUs among them. Otherwise they find theirs at the rendezvous."""
+        env = os.environ | self._orders["environment"]
+        each, left = divmod(visible_gpus(env), self._orders["processes"])
+        if not each or left or self._orders["devices"] not in (None, each):
+            return None
+        return cores_beside(pci_addresses(env, range(index * each, (index + 1) * each)))
 
     def _signal(self, number: int) -> None:
         for worker in self._workers:
@@ -174,7 +187,8 @@ class Agent:
 
 def _greet() -> None:
     address = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    _say("ready", version=wire.VERSION, name=socket.gethostname(), address="".join(address), port=free_port())
+    host = {"name": socket.gethostname(), "address": "".join(address), "port": free_port()}
+    _say("ready", version=wire.VERSION, gpus=visible_gpus(os.environ), has_plugin=has_cuda_plugin(), **host)
 
 
 def _say(kind: str, **fields: Any) -> None:

@@ -48,7 +48,7 @@ class AgentPool:
         self._orders, job = orders, self._cluster.slurm_job
         if spares and job and (nodes := slurm.nodes_of(job)):
             spares = [host for host in spares if host in nodes]
-        self._connect(dict.fromkeys(spares, range(self._cluster.processes_per_host)), logs, "spare", "srun-spares.log")
+        self._connect(dict.fromkeys(spares, range(orders["processes"])), logs, "spare", "srun-spares.log")
 
     def tend(self) -> None:
         """Call it more often than `heartbeat_timeout`, or the idle agents leave."""

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Self
 
 from longstride.data.base import durable
+from longstride.data.base.redaction import redact
 from longstride.tools.launch import wire
 from longstride.tools.launch.agent_pool import AgentPool
 from longstride.tools.launch.clock import SupervisorClock
-from longstride.tools.launch.cluster import Cluster, coordinator_host
+from longstride.tools.launch.cluster import Cluster, coordinator_host, processes_for_gpus
 from longstride.tools.launch.link import Link
-from longstride.tools.launch.pace import HangWatch
+from longstride.tools.launch.pace import HangWatch, StragglerWatch
 from longstride.tools.launch.verdict import (
     Exited,
     Incident,
@@ -72,21 +73,18 @@ class Attempt:
         """Whether the first trouble was a deadline that follows the step times."""
         self._cluster, self._config, self._command = cluster, config, list(command)
         self._flags = {host: [*flags, *(host_flags or {}).get(host, ())] for host in cluster.hosts}
-        each = cluster.processes_per_host
-        self._hosts = [host for host in cluster.hosts for _ in range(each)]
+        self._suspended, self._greetings = set[int](), list[wire.Message]()
         self._incidents: list[Incident] = []
         self._pids: dict[int, int] = {}
         self._abort_at = self._muted_until = self._pinged = 0.0
         self._relay, self._started, self._stopping, self._aborted = relay, False, False, False
         self._verdict: Verdict | None = None
         self._selector = selectors.DefaultSelector()
-        self._hangs, self._suspended = HangWatch(config, len(self._hosts)), set[int]()
         self._agents = agents or AgentPool(cluster)
         self._cold_spares = cluster.spares if self._agents.keeps and config.launch.standby else ()
         allow_many_sockets()
         logs.mkdir(parents=True, exist_ok=True)
-        ranks = {host: range(index * each, (index + 1) * each) for index, host in enumerate(cluster.hosts)}
-        self._taken = self._agents.take(ranks, cluster.spares, logs)
+        self._taken = self._agents.take(self._number_ranks(), cluster.spares, logs)
         self._links = list(self._taken)
         self._clock = SupervisorClock(logs, config.launch)
         self._excuse: str | None = None
@@ -97,6 +95,13 @@ class Attempt:
     def __exit__(self, *_: object) -> None:
         self._hang_up()
         self._agents.reap()
+
+    @property
+    def processes_per_host(self) -> int | None:
+        """If the cluster leaves it to the GPUs, None until a host has greeted."""
+        if self._cluster.processes_per_host or not self._greetings:
+            return self._cluster.processes_per_host
+        return processes_for_gpus(self._cluster, self._greetings, self._config.launch.devices_per_process)
 
     def wait(self, timeout: float) -> Verdict | None:
         """The verdict, or None if the ranks are still running after `timeout` seconds."""
@@ -129,6 +134,13 @@ class Attempt:
         """SIGKILL every rank, and return when all are gone."""
         self._abort(stacks=False)
         self.finish()
+
+    def _number_ranks(self) -> dict[str, range]:
+        """A host's ranks are consecutive and take its GPUs in order, so the mesh is the same for any number of them."""
+        hosts, each = self._cluster.hosts, self.processes_per_host or 1
+        self._hosts = [host for host in hosts for _ in range(each)]
+        self._hangs, self.stragglers = HangWatch(self._config, len(self._hosts)), StragglerWatch(self._hosts)
+        return {host: range(index * each, (index + 1) * each) for index, host in enumerate(hosts)}
 
     def _pump(self, timeout: float) -> None:
         self._admit()
@@ -188,6 +200,7 @@ class Attempt:
                 self._fault(link, "it has another version of Longstride")
             case "ready":
                 link.greeting = message
+                self._greetings.append(message)
             case "started":
                 link.has_answered = True
                 self._pids.update(message["pids"])
@@ -208,16 +221,18 @@ class Attempt:
                     self.heartbeats[message["rank"]] = Heartbeat(*message["heartbeat"])
                 if message["code"] is not None:
                     code = exit_code(message["code"], self.heartbeats.get(message["rank"]))
-                    self._note(Exited(message["rank"], code, message["tail"]))
+                    self._note(Exited(message["rank"], code, redact(message["tail"])))
             case "fault":
                 self._fault(link, message["cause"])
 
     def _start(self) -> None:
         self._started = True
         greetings = [link.greeting or {} for link in self._links]
+        ranks = self._number_ranks()
         leader = RankInfo(host=coordinator_host(self._cluster, greetings), port=greetings[0]["port"])
         place, orders = {PROCESSES: str(len(self._hosts)), COORDINATOR: leader.coordinator}, self._orders()
         for link in self._links:
+            link.running = set(ranks[link.host])
             own = {"flags": self._flags[link.host], "place": place | {HOST: link.host}}
             link.send("start", ranks=sorted(link.running), **own, **orders)
 
@@ -233,7 +248,9 @@ class Attempt:
             "logs": str(self.logs.absolute()),
             "start_deadline": launch.deadlines.start,
             "heartbeat_timeout": launch.heartbeat_timeout,
-            "standbys": self._cluster.processes_per_host if self._agents.keeps and launch.standby else 0,
+            "processes": self.processes_per_host,
+            "devices": launch.devices_per_process,
+            "standby": self._agents.keeps and launch.standby,
         }
 
     def _note(self, incident: Incident) -> None:

@@ -15,6 +15,7 @@ from longstride.data.base.errors import InputError
 from longstride.tools.launch import slurm, wire
 from longstride.tools.launch.options import LaunchOptions
 from longstride.tools.launch.output import logging_in_background
+from longstride.trainer.distributed.gpus import visible_gpus
 from longstride.trainer.distributed.hostlist import expand_hosts
 from longstride.trainer.distributed.rank_info import is_loopback
 
@@ -30,18 +31,15 @@ _MAX_HOST_FILE = 16 << 20
 class Cluster:
     hosts: tuple[str, ...]
     spares: tuple[str, ...]
-    processes_per_host: int
+    processes_per_host: int | None
+    """None until the hosts have told how many GPUs they have."""
     devices_per_process: int | None
     environment: Mapping[str, str]
     agent_command: Callable[[str], list[str]]
     """For a host; under Slurm, for several with commas between them."""
     is_local: bool = False
-    """Each process on this machine stands for a host of its own."""
+    """With `--processes`, each process on this machine stands for a host of its own."""
     slurm_job: str | None = None
-
-    @property
-    def processes(self) -> int:
-        return len(self.hosts) * self.processes_per_host
 
 
 @contextlib.contextmanager
@@ -57,9 +55,15 @@ def open_cluster(options: LaunchOptions) -> Iterator[Cluster]:
         elif options.hosts is not None:
             yield _over_ssh(options, environment, options.hosts)
         else:
-            hosts = tuple(f"local-{index}" for index in range(options.per_host(1)))
-            devices = options.devices_per_process
-            yield Cluster(hosts, (), 1, devices, environment, lambda _: [sys.executable, *_AGENT], is_local=True)
+            hosts = tuple(f"local-{index}" for index in range(options.per_host(1) or 1))
+            each, devices = 1 if options.processes else None, options.devices_per_process
+            yield Cluster(hosts, (), each, devices, environment, lambda _: [sys.executable, *_AGENT], is_local=True)
+
+
+def processes_for_gpus(cluster: Cluster, greetings: Sequence[wire.Message], devices_per_process: int | None) -> int:
+    """For each host. It goes by the host with the most GPUs, so that one that has lost a GPU fails and is named."""
+    gpus = [visible_gpus(cluster.environment, greeting["gpus"]) for greeting in greetings if greeting["has_plugin"]]
+    return max(max(gpus, default=0) // (devices_per_process or 1), 1)
 
 
 def coordinator_host(cluster: Cluster, greetings: Sequence[wire.Message]) -> str:
@@ -92,9 +96,9 @@ def _over_ssh(options: LaunchOptions, environment: dict[str, str], listed: str) 
     try:
         ssh = shlex.split(options.ssh or "ssh")
     except ValueError as error:
-        raise InputError(f"--ssh {options.ssh!r}: {error}.") from error
+        raise InputError(f"--ssh: {error}.") from error
     if not ssh or not shutil.which(ssh[0]):
-        raise InputError(f"--hosts needs the command {options.ssh or 'ssh'!r}, which is not on PATH.")
+        raise InputError(f"--hosts needs the command {''.join(ssh[:1])!r}, which is not on PATH.")
     remote = shlex.join(["exec", options.python or sys.executable, *_AGENT])
 
     def command(host: str) -> list[str]:

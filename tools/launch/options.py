@@ -36,7 +36,8 @@ class LaunchOptions:
     ] = None
     spares: Annotated[str | None, Option(metavar="LIST", help="Hosts that replace those that keep failing.")] = None
     processes_per_host: Annotated[
-        int | None, Option(min=1, max=MAX_PROCESSES, metavar="N", help="1 by default; or one for each GPU.")
+        int | None,
+        Option(min=1, max=MAX_PROCESSES, metavar="N", help="By default one for each GPU."),
     ] = None
     ssh: Annotated[str | None, Option(metavar="COMMAND", help="The ssh command, like 'ssh -p 2222 -i key'.")] = None
     python: Annotated[
@@ -71,8 +72,10 @@ class LaunchOptions:
     def given(self) -> bool:
         return self != LaunchOptions()
 
-    def per_host(self, hosts: int) -> int:
-        """How many processes each of this many hosts runs."""
+    def per_host(self, hosts: int) -> int | None:
+        """How many processes each of this many hosts runs. None leaves it to their GPUs."""
+        if not (self.processes or self.processes_per_host):
+            return None
         each = self.processes_per_host or max((self.processes or hosts) // hosts, 1)
         if self.processes not in (None, each * hosts):
             raise InputError(f"--processes is {self.processes}, but {hosts} hosts with {each} each run {hosts * each}.")

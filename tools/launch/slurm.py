@@ -1,7 +1,6 @@
 """Writes and submits batch scripts, and queries Slurm. Within the allocation, the supervisor starts the ranks."""
 
 import contextlib
-import logging
 import math
 import os
 import re
@@ -9,15 +8,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from longstride.data.base.errors import FaultError, InputError
+from longstride.data.base.errors import InputError
+from longstride.data.base.redaction import is_secret
 from longstride.data.base.units import parse_seconds
 from longstride.tools.launch.options import LaunchOptions
 from longstride.trainer.distributed.hostlist import expand_hosts
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_WARNING = 600
 _LONGEST_WARNING = 65535
@@ -62,10 +60,15 @@ def batch_script(options: LaunchOptions, arguments: Sequence[str], logs: Path, w
     )
 
 
-def submit(script: str, logs: Path) -> str:
-    """Submit the script, keep a copy of it in `logs`, and return the job's id."""
+def submit(script: str, logs: Path, variables: Mapping[str, str], options: LaunchOptions) -> str:
+    """Submit the script with these further variables, keep a copy of it in `logs`, and return the job's id."""
     _require("sbatch")
-    done = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    asked = [option.partition("=")[2] for option in options.sbatch or () if option.startswith("--export=")]
+    exported, command = os.environ.get("SBATCH_EXPORT") or ["ALL", *asked][-1], ["sbatch", "--parsable"]
+    if variables and "ALL" not in exported.upper().split(","):
+        kept = [] if exported.upper() in ("NONE", "NIL") else [exported]
+        command.append(f"--export={','.join([*kept, *variables])}")
+    done = subprocess.run(command, input=script, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         raise InputError(f"Slurm did not take the job:\n{done.stderr.strip()}\nTo see the script, add --print.")
     job = done.stdout.strip().split(";")[0]
@@ -121,15 +124,6 @@ def can_requeue() -> bool:
     return os.environ.get("ENVIRONMENT") == "BATCH"
 
 
-def requeue(job: str) -> None:
-    if not can_requeue():
-        return
-    log.info("Requeueing Slurm job %s", job)
-    done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, start_new_session=True)
-    if done.returncode:
-        raise FaultError(f"Slurm job {job} could not be requeued, so submit it again: {done.stderr.strip()}")
-
-
 def parse_time_limit(text: str) -> int:
     """Seconds, from Slurm's own notation (`90`, `12:00:00`, `2-0`) or ours (`12h`)."""
     if match := re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,7}(?::\d{1,2}){0,2})", text):
@@ -156,6 +150,9 @@ def _resources(options: LaunchOptions) -> list[str]:
     extra = options.sbatch or []
     if wrong := [option for option in extra if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option, re.DOTALL)]:
         raise InputError(f"--sbatch takes one long option of sbatch, like --sbatch=--qos=high, not {wrong[0][:100]!r}.")
+    for name, _, value in (option.partition("=") for option in extra):
+        if any(is_secret(*part.partition("=")[::2]) for part in value.split(",") if "=" in part):
+            raise InputError(f"--sbatch={name} holds a secret, which every user of Slurm could read. Use --env.")
     nodes = options.nodes or math.ceil((options.processes or 1) / (options.processes_per_host or 1))
     options.per_host(nodes)
     resources = [f"--nodes={nodes + (options.spare_nodes or 0)}", "--ntasks-per-node=1", "--no-kill"]

@@ -15,9 +15,12 @@ _MODULES = ("longstride.trainer.train", "longstride.trainer.job")
 
 def warm_up(config: str) -> None:
     from longstride.trainer.config.loader import load_config
-    from longstride.trainer.parallel.setup import prepare_process
+    from longstride.trainer.distributed.gpus import driver_gpus
+    from longstride.trainer.parallel.setup import expects_gpu, prepare_process
 
     prepare_process(load_config(config))  # JAX reads some of the variables that this sets when it is imported.
+    if expects_gpu():
+        driver_gpus()
     for module in _MODULES:
         importlib.import_module(module)
 

@@ -1,12 +1,16 @@
 """How a run is doing, from its folder alone. It only reads, so it is safe beside a live job."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from longstride.data.base.errors import Exit, InputError, MissingPathError
+from longstride.data.base.lock import has_died
+from longstride.data.base.redaction import redact_values
 from longstride.data.base.storage import Folder
+from longstride.trainer.checkpoint.claim import CLAIM_FILE
 from longstride.trainer.checkpoint.lineage import LINEAGE_FILE
 from longstride.trainer.checkpoint.locate import list_checkpoints
 from longstride.trainer.checkpoint.tiers import read_lineage
@@ -33,7 +37,11 @@ def read_status(run_dir: Path, now: float) -> dict[str, Any]:
     live = or_else(lambda: read_open_stretch(run_dir), None)
     live = live if live and is_sound(live, "alive", "phase") else None
     start, last = _last(events, "start") or {}, recent[-1] if recent else {}
-    state = run_state(events, live, now)
+    is_dead = has_died(run_dir / CLAIM_FILE)
+    state = run_state(events, None if is_dead else live, now)
+    is_gone = is_dead or (state != "running" and now - start.get("time", 0) > _SILENT_SECONDS)
+    if crash := uncounted_crash(events) if is_gone or state == "error" else None:
+        ledger = replace(ledger, failures=ledger.failures + 1)
     remaining = seconds_left(recent, start.get("total_tokens"))
     return {
         "run": str(run_dir),
@@ -56,9 +64,16 @@ def read_status(run_dir: Path, now: float) -> dict[str, Any]:
         "expected_finish": now + remaining if remaining is not None and state == "running" else None,
         "goodput": ledger.goodput,
         "ledger": ledger.to_json(),
-        "last_failure": _last(events, "attempt_failed"),
+        "last_failure": redact_values(crash or _last(events, "attempt_failed")),
         "stragglers": stragglers(events),
     }
+
+
+def uncounted_crash(events: Sequence[Record]) -> Record | None:
+    """For a job that is gone. Without a supervisor, the ledger learns of a crash only from the next start."""
+    if count_failures([*events, {"event": "start"}]) == count_failures(events):
+        return None
+    return {"cause": "The job ended without recording why. See its output."} | (_last(events, "start", "stop") or {})
 
 
 def stragglers(events: Sequence[Record]) -> dict[str, str]:
@@ -79,9 +94,10 @@ def run_state(events: Sequence[Record], live: Record | None, now: float) -> str:
     turn = _last(events, "launch", "start", "stop", "attempt_failed", "gave_up") or {"event": "launch", "time": 0}
     if live and abs(now - live["alive"]) < _SILENT_SECONDS and turn["event"] != "stop":
         return "running" if turn["event"] == "start" or live["alive"] > turn["time"] else "down"
-    if turn["event"] == "stop":
-        return str(turn["outcome"])
-    if turn["event"] == "launch" and (ended := _last(events, "launch", "launch_ended")) and "exit" in ended:
+    ended = _last(events, "launch", "start", "launch_ended") or {}
+    if turn["event"] == "stop":  # A job that has saved for its requeue may still fail to get it.
+        return "error" if turn["outcome"] == "preempted" and ended.get("exit") == Exit.CRASH else str(turn["outcome"])
+    if turn["event"] == "launch" and "exit" in ended:
         return {Exit.DONE: "stopped", Exit.PREEMPTED: "preempted"}.get(ended["exit"], "error")
     return {"launch": "starting", "gave_up": "gave up"}.get(turn["event"], "down")
 

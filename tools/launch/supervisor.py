@@ -17,8 +17,8 @@ from longstride.tools.launch.agent_pool import AgentPool
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.launch.logs import attempt_folder, free_a_full_disk, last_attempt, make_logs, sole_supervisor
-from longstride.tools.launch.pace import StragglerWatch
 from longstride.tools.launch.policy import HostPool, RestartBudget, backoff_seconds, plan_shrink
+from longstride.tools.launch.requeue import requeue
 from longstride.tools.launch.slurm_guard import Guard
 from longstride.tools.launch.verdict import Verdict
 from longstride.trainer.config import Config
@@ -46,6 +46,8 @@ class Supervisor:
         self._number, self._last_error, self._has_requeued = 0, "", False
         self._guard, self._agents = Guard(cluster), AgentPool(cluster, keeps=True)
         self._stragglers: set[str] = set()
+        self._goes_by_gpus = cluster.processes_per_host is None
+        self._bad_hosts: set[str] = set()
         self._hung_at: int | None = None
 
     def run(self) -> Exit:
@@ -53,7 +55,7 @@ class Supervisor:
         with sole_supervisor(self._logs), self._catching_signals(), contextlib.closing(self._guard):
             self._number = last_attempt(self._logs)
             requeued = bool(self._cluster.slurm_job) and slurm.was_requeued()
-            self._events.write("launch", job=self._job, requeued=requeued, processes=self._cluster.processes)
+            self._events.write("launch", job=self._job, requeued=requeued, processes=self._processes())
             try:
                 code = self._keep_alive_and_record()
             except FaultError:
@@ -90,16 +92,24 @@ class Supervisor:
         return Exit.PREEMPTED
 
     def _requeue(self) -> None:
-        # SIGTERM means that the job was cancelled, or that Slurm is requeueing it already.
-        if self._cluster.slurm_job and not (self._has_requeued or {signal.SIGTERM, signal.SIGINT} & set(self._signals)):
-            slurm.requeue(self._cluster.slurm_job)
+        if (job := self._cluster.slurm_job) and slurm.can_requeue() and not (self._has_requeued or self._is_ending()):
             self._has_requeued = True
+            try:
+                requeue(job, sorted(self._bad_hosts), self._is_ending)
+            except FaultError as error:  # Whoever has heard that the job will go on must hear that it will not.
+                self._events.write("launch_ended", exit=int(error.exit_code), cause=str(error))
+                raise
+
+    def _is_ending(self) -> bool:
+        """SIGTERM means that the job was cancelled, or that Slurm is requeueing it already."""
+        return bool({signal.SIGTERM, signal.SIGINT} & set(self._signals))
 
     def _attempt(self) -> Verdict:
         self._number += 1
         cluster = replace(self._cluster, hosts=self._pool.hosts, spares=self._pool.spares)
         logs = attempt_folder(self._logs, self._number)
-        log.info("Attempt %d: %d processes. Logs: %s", self._number, cluster.processes, logs)
+        size = f"{self._processes()} processes" if self._processes() else f"{len(cluster.hosts)} hosts"
+        log.info("Attempt %d: %s. Logs: %s", self._number, size, logs)
         try:
             free_a_full_disk(self._run_dir)
             self._guard.renew()
@@ -109,6 +119,8 @@ class Supervisor:
         except OSError as error:
             self._budget = self._budget.after(None, None)
             return Verdict(Exit.CRASH, f"The processes could not be started: {error}")
+        # From now on a GPU that has gone is a host's failure, and does not make the job smaller.
+        self._cluster = replace(self._cluster, processes_per_host=attempt.processes_per_host)
         reached = _highest(heartbeat.step for heartbeat in attempt.heartbeats.values())
         self._budget = self._budget.after(
             _highest(heartbeat.resumed for heartbeat in attempt.heartbeats.values()), reached
@@ -125,9 +137,8 @@ class Supervisor:
 
     def _watch(self, attempt: Attempt) -> Verdict:
         has_asked, requeue_at, leaving = False, math.inf, list[str]()
-        watch = StragglerWatch([host for host in self._pool.hosts for _ in range(self._cluster.processes_per_host)])
         while (verdict := attempt.wait(_POLL_SECONDS)) is None:
-            slow = self._name_stragglers(watch.look(attempt.heartbeats, time.monotonic()))
+            slow = self._name_stragglers(attempt.stragglers.look(attempt.heartbeats, time.monotonic()))
             if slow and self._config.launch.replace_stragglers and self._pool.spares and not (leaving or has_asked):
                 leaving = slow[: len(self._pool.spares)]
                 attempt.stop()
@@ -168,7 +179,12 @@ class Supervisor:
         is_repeat, self._last_error = verdict.error and verdict.error == self._last_error, verdict.error
         account = f"{verdict.cause} The error is the same as before." if is_repeat else verdict.message
         log.warning("Attempt %d ended. %s", self._number, account)
-        if self._retire_failing_hosts():
+        has_other_hosts = self._retire_failing_hosts()
+        computes_wrongly = verdict.unfit and verdict.code == Exit.CRASH and not self._cluster.is_local
+        if computes_wrongly and (unfit := verdict.blamed & set(self._pool.hosts)):
+            self._events.write("gave_up", attempts=fruitless, cause=verdict.cause)
+            raise FaultError(f"Gave up, since {min(unfit)} must not train, and no spare is left.\n{verdict.message}")
+        if has_other_hosts:
             return
         if fruitless >= launch.max_failures:
             self._events.write("gave_up", attempts=fruitless, cause=verdict.cause)
@@ -186,6 +202,7 @@ class Supervisor:
     def _retire_failing_hosts(self) -> bool:
         """Whether the next attempt runs on other hosts."""
         before, limit = self._pool.hosts, self._config.launch.host_failures
+        self._bad_hosts.update(self._pool.failing(limit))
         for host, spare in zip(self._pool.failing(limit), self._pool.spares, strict=False):
             self._pool = self._pool.replacing(host)
             log.warning("The spare %s takes the place of host %s.", spare, host)
@@ -206,12 +223,17 @@ class Supervisor:
         log.warning("Host %s keeps failing and there is no spare, so mesh.data becomes %d.", names, plan.replicas)
         self._events.write("replicas_dropped", hosts=failing, replicas=plan.replicas)
 
+    def _processes(self) -> int | None:
+        each = self._cluster.processes_per_host
+        return each and each * len(self._pool.hosts)
+
     def _count_devices(self) -> int:
-        mesh, processes = self._config.mesh, len(self._pool.hosts) * self._cluster.processes_per_host
+        mesh, processes = self._config.mesh, self._processes() or len(self._pool.hosts)
         if isinstance(mesh.data, int) and isinstance(mesh.fsdp, int):
             return mesh.least_devices
         each = self._cluster.devices_per_process or self._config.launch.devices_per_process
-        if each is None and self._config.launch.min_replicas:
+        has_one_gpu = self._goes_by_gpus and processes > len(self._pool.hosts)
+        if each is None and not has_one_gpu and self._config.launch.min_replicas:
             starts = [
                 event for event in read_events(self._run_dir) if event["event"] == "start" and event.get("processes")
             ]

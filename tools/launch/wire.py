@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 BEAT_SECONDS = 0.5
 CONTACT_VARIABLE = "LONGSTRIDE_SUPERVISOR"
 """Under Slurm: the supervisor's port, and the secret with which an agent introduces itself there."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import re
@@ -30,7 +31,9 @@ _END_OF_STACKS = re.compile(r"\d in _run_module_as_main\n|\n *\.\.\.\n")
 class Worker:
     """Without a `log` it is a standby. Either way, `assign` gives it its rank."""
 
-    def __init__(self, arguments: Sequence[str], env: Mapping[str, str], scratch: Path, log: Path | None) -> None:
+    def __init__(
+        self, arguments: Sequence[str], env: Mapping[str, str], cores: set[int] | None, scratch: Path, log: Path | None
+    ) -> None:
         self.rank = self._relayed = self._stacks_from = 0
         self.heartbeat: Heartbeat | None = None
         self._heartbeat_file, heartbeat_file = tempfile.mkstemp(dir=scratch)
@@ -42,7 +45,7 @@ class Worker:
             stdout=self._log,
             stderr=self._log,
             process_group=0,
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=functools.partial(_before_python, cores) if sys.platform == "linux" else None,
         )
 
     def is_standing_by(self) -> bool:
@@ -129,5 +132,8 @@ def _open_log(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
 
 
-def _die_with_parent() -> None:
+def _before_python(cores: set[int] | None) -> None:
+    """So the rank has no thread and no memory away from its cores. It dies with its agent."""
+    if cores:
+        os.sched_setaffinity(0, cores)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -23,7 +23,7 @@ class Deadlines(Section):
     data: Limit = 600.0
     """The wait for one batch."""
     step: Limit = 600.0
-    """One step."""
+    """One step. On GPUs the first three after a compilation get `start` if that is longer, since NCCL starts then."""
     save: Limit = 1800.0
     """How long a save may hold training up, including the wait for the one before."""
     evaluate: Limit = 3600.0
@@ -34,7 +34,7 @@ class Deadlines(Section):
 
 class LaunchConfig(Section):
     devices_per_process: Positive | None = None
-    """A process that finds another number of devices fails."""
+    """`launch` divides a host's GPUs among processes with this many each. A process that finds another number fails."""
     deadlines: Deadlines = Deadlines()
     heartbeat_timeout: Limit = 30.0
     """A host that is silent, or a process that is suspended, for so long counts as dead."""

@@ -1,20 +1,50 @@
 """Which of a host's GPUs a process takes. Decided before JAX starts, since JAX opens all that it sees."""
 
+import functools
+import itertools
 import re
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from longstride.data.base.errors import FaultError
 from longstride.trainer.distributed.rank_info import PROCESSES
 from longstride.trainer.distributed.rendezvous import LocalRank
 
+_DRIVER_SECONDS = 20
+_DRIVER_LINE = re.compile(r"^(GPU-\S+), ([0-9A-F]+):([0-9A-F:.]+)$", re.MULTILINE | re.IGNORECASE)
 
-def visible_gpus(env: Mapping[str, str]) -> int:
-    if env.get("JAX_PLATFORMS") == "cpu":
+
+def visible_gpus(env: Mapping[str, str], on_host: int | None = None) -> int:
+    """`on_host` is what another host has said that it sees."""
+    if (env.get("JAX_PLATFORMS") or "cuda").split(",")[0] not in ("cuda", "gpu"):
         return 0
-    if (listed := env.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in listed.split(","))
-    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (listed := _listed(env)) is not None:
+        return len(listed)
+    return (len(driver_gpus()) or len(list(Path("/dev").glob("nvidia[0-9]*")))) if on_host is None else on_host
+
+
+@functools.cache
+def driver_gpus() -> dict[str, str]:
+    """The PCI address of each GPU that this process may open, by its UUID. CUDA numbers like GPUs in this order."""
+    command = ["nvidia-smi", "--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_DRIVER_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    return {uuid: f"{int(domain, 16):04x}:{rest.lower()}" for uuid, domain, rest in _DRIVER_LINE.findall(answer.stdout)}
+
+
+def pci_addresses(env: Mapping[str, str], indices: Iterable[int]) -> list[str | None]:
+    """Of these among the visible GPUs. None for one that the driver does not list, such as a MIG instance."""
+    gpus, listed = driver_gpus(), _listed(env)
+    numbered = {str(number): address for number, address in enumerate(gpus.values())}
+    return [
+        numbered.get(name) or next((address for uuid, address in gpus.items() if uuid.startswith(name)), None)
+        for name in (listed[index] if listed else str(index) for index in indices)
+    ]
 
 
 def own_gpus(env: Mapping[str, str], visible: int, local: LocalRank, wanted: int | None) -> list[int] | None:
@@ -31,6 +61,13 @@ def own_gpus(env: Mapping[str, str], visible: int, local: LocalRank, wanted: int
             "To run on the CPU, set JAX_PLATFORMS=cpu."
         )
     return None if each == visible else list(range(local.index * each, (local.index + 1) * each))
+
+
+def _listed(env: Mapping[str, str]) -> list[str] | None:
+    """Numbers or the starts of UUIDs. CUDA reads the list up to the first entry that is neither."""
+    if (text := env.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return list(itertools.takewhile(re.compile(r"\d+$|GPU-|MIG-").match, map(str.strip, text.split(","))))
 
 
 def _has_gpus_to_itself(env: Mapping[str, str], visible: int) -> bool:

@@ -11,14 +11,17 @@ import socket
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from longstride.data.base.errors import CheckFailedError, FaultError, InputError
+from longstride.data.base.lock import ADVICE, can_lock, try_lock
+from longstride.data.base.redaction import redact
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import flatten
-from longstride.trainer.distributed import shared_files
-from longstride.trainer.distributed.gpus import own_gpus, visible_gpus
+from longstride.trainer.distributed import cuda_libraries, numa, shared_files
+from longstride.trainer.distributed.gpus import own_gpus, pci_addresses, visible_gpus
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.rank_info import RankInfo, find_rank_info, is_loopback, unused_slurm_tasks
 from longstride.trainer.distributed.rendezvous import LocalRank, Member, connect, rendezvous
@@ -55,10 +58,16 @@ def join(config: Config) -> Peers:
         local = rendezvous(info, _describe(info, config), config.launch.deadlines.join)
     check_install(needs_plugin=expects_gpu())  # After the rendezvous, which blames a host whose versions differ.
     gpus = visible_gpus(os.environ)
-    peers = _start_jax(info, config, own_gpus(os.environ, gpus, local, wanted))
+    own = own_gpus(os.environ, gpus, local, wanted)
+    _prepare_for_gpus(range(gpus) if own is None else own)
+    peers = _start_jax(info, config, own)
     try:
-        peers.decide("counting devices", _local_devices, lambda found: check_devices(found, wanted, gpus > 0))
-    except FaultError:
+        # JAX gives the ranks only two minutes to meet once the first has started its devices.
+        peers.together("loading CUDA", cuda_libraries.load_plugin if gpus else lambda: None)
+        needs_gpus = gpus > 0 and (wanted is not None or expects_gpu())
+        peers.decide("counting devices", _local_devices, lambda found: check_devices(found, wanted, needs_gpus))
+        _check_cuda_libraries(config, peers)
+    except (FaultError, InputError):
         leave(peers, patience=3)
         raise
     return peers
@@ -89,41 +98,78 @@ def check_devices(found: list[tuple[str, int, str]], wanted: int | None, expect_
         has = f"Rank {rank} on {host} has {count} {kind} devices"
         if wanted and count != wanted:
             raise FaultError(f"{has}, but {wanted} were expected (launch.devices_per_process).")
-        if wanted and expect_gpus and kind == "cpu":
+        if expect_gpus and kind == "cpu":
             raise FaultError(f"{has}: JAX cannot use its GPUs. To run on the CPU, set JAX_PLATFORMS=cpu.")
         if (count, kind) != (wanted or usual_count, usual_kind):
             raise FaultError(f"{has}, but {usual_count} {usual_kind} were expected, as on the other ranks.")
 
 
 def check_shared_folder(peers: Peers, folder: Path) -> None:
-    """Fail on all ranks unless each sees a file that rank 0 has just made in `folder`."""
+    """Fail on all ranks unless each sees a file that rank 0 has just made in `folder`, and its lock keeps them out."""
     if peers.size == 1:
         return
 
     def mark() -> str:
         folder.mkdir(parents=True, exist_ok=True)
-        name = f"{shared_files.PREFIX}{uuid.uuid4().hex[:12]}"
-        (folder / name).touch()
-        return name
+        marker = folder / f"{shared_files.PREFIX}{uuid.uuid4().hex[:12]}"
+        cleanup.callback(marker.unlink, missing_ok=True)
+        cleanup.enter_context(try_lock(marker) or contextlib.nullcontext())
+        return marker.name
 
-    marker = folder / peers.from_leader("marking the run folder", mark)
-    try:
-        peers.together("checking the run folder", lambda: shared_files.await_file(marker))
-    finally:
-        if peers.is_leader:
-            marker.unlink(missing_ok=True)
+    def look(marker: Path) -> None:
+        shared_files.await_file(marker)
+        # Whether ranks fill one host after another or go round them, one of these two is on a second host.
+        if peers.rank in (1, peers.size - 1) and can_lock(marker):
+            raise InputError(
+                f"{socket.gethostname()} could lock a file in {folder} that rank 0 has locked. Locks on that file "
+                f"system hold within one host only, so two jobs could write one run. {ADVICE}"
+            )
+
+    with contextlib.ExitStack() as cleanup:
+        name = peers.from_leader("marking the run folder", mark)
+        peers.together("checking the run folder", lambda: look(folder / name))
+
+
+def bypass_proxy(host: str) -> None:
+    """gRPC would reach the coordinator through the site's `https_proxy`. Other clients still go through it."""
+    others = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112  gRPC's own spelling.
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, (host, others)))  # noqa: SIM112
+
+
+def _prepare_for_gpus(own: Sequence[int]) -> None:
+    """An agent has bound its ranks already. Under `srun` or `mpirun`, only now is it known which GPUs are whose."""
+    if own and (cores := numa.cores_beside(pci_addresses(os.environ, own))):
+        numa.bind(cores)
+    if len(own) > 1:  # NVIDIA's advice: one thread's cudaFree can otherwise deadlock with another's collective.
+        os.environ.setdefault("NCCL_LAUNCH_MODE", "GROUP")
+
+
+def _check_cuda_libraries(config: Config, peers: Peers) -> None:
+    import jax
+
+    def check(ranks: list[Any]) -> None:
+        found = [cuda_libraries.Libraries(*rank) for rank in ranks]
+        cuda_libraries.check_libraries(found, config, jax.device_count(), float(device.compute_capability))
+
+    if hasattr(device := jax.local_devices()[0], "compute_capability") and expects_gpu():
+        peers.decide("checking cuDNN and NCCL", lambda: cuda_libraries.loaded_libraries(socket.gethostname()), check)
 
 
 def _start_jax(info: RankInfo, config: Config, gpus: list[int] | None) -> Peers:
     import jax
     from jax._src.distributed import global_state
 
+    from longstride.trainer.distributed.checked_cache import check_cached_programs
+
+    check_cached_programs()  # JAX_COMPILATION_CACHE_DIR turns the cache on for any command.
     if gpus is not None:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
     if info.size == 1:
         return Peers()
     deadlines = config.launch.deadlines
     jax.config.update("jax_enable_preemption_service", False)
+    bypass_proxy(info.host)
+    jax.config.update("jax_check_proxy_envs", False)
     if info.rank > 0:
         connect(info, deadlines.start).close()  # JAX's own client would back off for a second or more.
     jax.distributed.initialize(
@@ -145,7 +191,9 @@ def _local_devices() -> tuple[str, int, str]:
     try:
         devices = jax.local_devices()
     except RuntimeError as error:
-        return socket.gethostname(), 0, str(error)[:1000]
+        return socket.gethostname(), 0, redact(str(error))[:1000]
+    except AssertionError:  # JAX has passed over the only platform that it was allowed.
+        return socket.gethostname(), 0, "JAX_PLATFORMS asks for GPUs, but the driver shows none."
     return socket.gethostname(), len(devices), devices[0].device_kind
 
 

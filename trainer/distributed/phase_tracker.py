@@ -13,6 +13,7 @@ from longstride.trainer.distributed.rank_info import find_rank_info
 from longstride.trainer.distributed.watchdog import Watchdog
 from longstride.trainer.metrics.events import Events
 from longstride.trainer.metrics.goodput_recorder import GoodputRecorder
+from longstride.trainer.parallel.setup import expects_gpu
 
 _STDERR = 2
 _EXIT_SECONDS = 120.0
@@ -21,6 +22,8 @@ _UNSETTLING = ("compile", "restore", "finish", "exit")
 """After these phases, earlier steps say nothing of how long the next may take."""
 _SETTLING_STEPS, _REGULAR_STEPS = 3, 10
 _PACE_DECAY = 0.998
+_NEW_PROGRAM = "/jax/core/compile/backend_compile_duration"
+"""JAX reports this for each program that it has compiled, or loaded from the cache."""
 
 
 class PhaseTracker:
@@ -40,6 +43,7 @@ class PhaseTracker:
         self._goodput = GoodputRecorder("start")
         self._beaten, self._pace, self._regular_steps = time.monotonic(), 0.0, 0
         self._batch_began: float | None = None
+        self._on_gpu, self._is_listening = expects_gpu(), False
         self._heartbeat_file: int | None = None
         self._watchdog: Watchdog | None = None
         if path := os.environ.get(HEARTBEAT_FILE_VARIABLE):
@@ -53,6 +57,11 @@ class PhaseTracker:
 
     def begin(self, events: Events, step: int) -> None:
         """The run folder is ours and the state after `step` is restored. Called again after going back."""
+        if self._on_gpu and not self._is_listening:
+            import jax.monitoring
+
+            jax.monitoring.register_event_duration_secs_listener(self._note_program)
+            self._is_listening = True
         self._phases[0] = "step"
         self._heartbeat = self._heartbeat._replace(step=step, resumed=step)
         self._beat()
@@ -94,11 +103,24 @@ class PhaseTracker:
         self._phases[:] = ["exit"] * len(self._phases)
         self._heartbeat = self._heartbeat._replace(outcome=outcome)
         self._beat()
+        if self._is_listening:
+            import jax.monitoring
+
+            jax.monitoring.unregister_event_duration_listener(self._note_program)
         if self._watchdog:
             self._watchdog.close()
         if self._heartbeat_file is not None:
             os.close(self._heartbeat_file)
         self._watchdog = self._heartbeat_file = None
+
+    def _note_program(self, event: str, duration_secs: float, **_: str | int) -> None:
+        """Its first run may start NCCL for another group of GPUs, and the steps behind it then wait for minutes."""
+        if event == _NEW_PROGRAM:
+            self._regular_steps = 0
+
+    def _deadline(self, phase: str) -> float:
+        may_start_nccl = self._on_gpu and phase in ("step", "data") and self._regular_steps < _SETTLING_STEPS
+        return max(self._deadlines[phase], self._deadlines["start"] if may_start_nccl else 0)
 
     def _beat(self) -> None:
         phase, before, self._beaten = self._phases[-1], self._beaten, time.monotonic()
@@ -108,7 +130,7 @@ class PhaseTracker:
             self._pace = max(self._pace, self._beaten - before)
         self._heartbeat = self._heartbeat._replace(
             phase=phase,
-            deadline=self._deadlines[phase],
+            deadline=self._deadline(phase),
             serial=self._heartbeat.serial + 1,
             pace=self._pace if self._regular_steps >= _REGULAR_STEPS else None,
         )

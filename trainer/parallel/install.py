@@ -1,5 +1,6 @@
 """Refuses versions of JAX, Flax and the CUDA plugin that cannot work together, before any of them is imported."""
 
+import functools
 import logging
 import sys
 from collections.abc import Iterable, Mapping
@@ -31,6 +32,11 @@ def check_install(needs_plugin: bool = False) -> None:
         if needs_plugin:
             raise InputError(f"{problem}. Run: pip install {' '.join(pins)}")
         log.warning(f"{problem}. For GPUs, run: pip install {' '.join(pins)}")
+
+
+@functools.cache
+def has_cuda_plugin() -> bool:
+    return any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
 
 
 def installed(names: Iterable[str]) -> dict[str, str]:

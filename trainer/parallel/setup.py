@@ -6,19 +6,23 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import XlaConfig
 from longstride.trainer.parallel.allocator import keep_freed_memory
 from longstride.trainer.parallel.gpu_flags import DETERMINISTIC_FLAGS, gpu_flags
-from longstride.trainer.parallel.install import PLUGINS, installed
+from longstride.trainer.parallel.install import PLUGINS, has_cuda_plugin, installed
 
 log = logging.getLogger(__name__)
 
 GPU_MEMORY_FRACTION = 0.9
 NOT_DETERMINISTIC = "Without xla.deterministic, GPU kernels add in no fixed order, so nothing can be proved."
+PATIENT_FLAGS = (
+    "--xla_gpu_executable_terminate_timeout=3600",
+    "--xla_gpu_first_collective_call_terminate_timeout_seconds=3600",
+)
+"""XLA would abort when a process's GPUs are 30 or 40 s apart, and NCCL can take minutes to start on one of them."""
 _JAX_MEMORY_FRACTION = 0.75
 _PROBE_SECONDS = 120
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
@@ -35,15 +39,14 @@ def prepare_process(config: Config) -> None:
         ask_for_gpu_memory()
         if config.xla.deterministic:
             os.environ.setdefault("NCCL_ALGO", "Ring")
-    set_xla_flags(gpu_flags(config.xla) if on_gpu else (), config.xla)
+    set_xla_flags((*gpu_flags(config.xla), *PATIENT_FLAGS) if on_gpu else (), config.xla)
 
 
 def expects_gpu() -> bool:
     """Whether JAX will choose CUDA, told without starting it."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms.split(",")[0] in ("cuda", "gpu")
-    has_plugin = any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
-    return has_plugin and os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return has_cuda_plugin() and os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def ask_for_gpu_memory() -> None:

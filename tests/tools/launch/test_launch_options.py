@@ -1,3 +1,5 @@
+import os
+import re
 import shlex
 
 import pytest
@@ -40,6 +42,7 @@ def test_print_shows_a_short_script_and_makes_nothing(tmp_path):
         (["--slurm", "--print", "--time=5", "launch.warning=10min"], "must be shorter than --time"),
         (["--slurm", "--print", "--partition=a\nb"], "control character"),
         (["--slurm", "--print", "--sbatch=qos"], "one long option"),
+        (["--slurm", "--print", "--sbatch=--export=ALL,HF_TOKEN=tulip-7f3a9c1e"], "holds a secret"),
         (["optimizer.lrr=1"], "Did you mean optimizer.lr"),
     ],
 )
@@ -59,3 +62,36 @@ def test_hosts_from_a_file(tmp_path):
 def test_time_limits_in_both_notations():
     texts = ["90", "1:30", "1:30:00", "2-3", "2-3:04", "1h30m"]
     assert [parse_time_limit(text) for text in texts] == [5400, 90, 5400, 183600, 183840, 5400]
+
+
+SECRET = "tulip-7f3a9c1e"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [f"--env=AWS_SECRET_ACCESS_KEY={SECRET}"],
+        ["--env", f"HARMLESS={SECRET}", "--sbatch=--export=NONE"],
+        [f"--env=JAX_API_KEY={SECRET}"],
+        [f"log.alert_command=curl localhost/hooks/{SECRET}"],
+        [f"log={{alert_command: page {SECRET}}}", "run.seed=3"],
+    ],
+    ids=["a key", "any name", "a setting's prefix", "an override", "a group"],
+)
+def test_a_secret_reaches_the_job_but_no_script_and_no_command_line(tmp_path, monkeypatch, arguments):
+    (sbatch := tmp_path / "sbatch").write_text(
+        f'#!/bin/sh\ncd "{tmp_path}"; env > env; echo "$*" > argv; cat > script\n'
+    )
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    command = ["launch", tiny_config(tmp_path), "--slurm", "--env=NCCL_DEBUG=INFO", *arguments]
+    call(*command).expect(0)
+    printed = call(*command, "--print").expect(0)
+
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and SECRET in path.read_text()]
+    assert files == [tmp_path / "env"] and SECRET not in printed.out + printed.err
+    (name,) = re.findall(rf"^(\w+)=.*{SECRET}", (tmp_path / "env").read_text(), re.MULTILINE)
+    assert name in printed.err and "--env=NCCL_DEBUG=INFO" in printed.out
+    assert (name in (tmp_path / "argv").read_text()) == ("--sbatch=--export=NONE" in arguments)
+    by_hand = shlex.split(printed.out.partition("\nexec ")[2].replace("\\\n", ""))[4:]
+    assert f"Export it as {name}" in call(*by_hand).expect(2).err

@@ -185,3 +185,23 @@ def test_a_save_that_overruns_the_warning_is_requeued_all_the_same(slurm, tmp_pa
         slurm.wait_for_state(job_id, "PENDING", "TIMEOUT", "FAILED")
         assert slurm.slurm_says(job_id, "Restarts") == "1" and not job.events("stop")
         slurm.run("scancel", job_id)
+
+
+@pytest.mark.chaos
+def test_a_requeued_job_has_its_secrets_and_leaves_out_the_node_that_was_replaced(slurm, tmp_path):
+    with stand_in_job(tmp_path, steps=10**6) as job:
+        job.plant("kill", rank=None, host="node2", phase="step", times=99)
+        secrets = ["--env=PLANTED=tulip-7f3a9c1e", "log.alert_command=true tulip-7f3a9c1e"]
+        job_id = slurm.submit(job, "--nodes=2", "--spare-nodes=1", *secrets)
+        job.wait_for_step(3)
+        slurm.run("scancel", "--batch", "--signal=USR1", job_id)
+        slurm.wait_for_state(job_id, "PENDING")
+        wait_for(lambda: slurm.slurm_says(job_id, "ExcNodeList") == "node2", "the exclusion", patience=60)
+        slurm.hurry(job_id)
+        job.wait_for_step(job.events("stop")[0]["step"] + 1)
+        assert slurm.slurm_says(job_id, "NodeList") == "node[1,3-4]"
+        assert job.seen(0)["env"]["PLANTED"] == "tulip-7f3a9c1e"
+        assert "tulip" not in slurm.run("ps", "-e", "-ww", "-o", "args").stdout
+        slurm.run("scancel", job_id)
+    assert {event["exit"] for event in job.events("launch_ended")} == {75}
+    assert not [path for path in (job.run / "logs").glob("slurm-*") if "tulip" in path.read_text()]

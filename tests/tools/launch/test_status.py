@@ -1,4 +1,5 @@
 import json
+import socket
 
 import jax.numpy as jnp
 import pytest
@@ -60,3 +61,18 @@ def test_the_command_shows_the_newest_verified_step_and_the_ledger(run):
 def test_what_is_not_a_run_is_refused(tmp_path):
     assert "no such run folder" in call("status", tmp_path / "typo").expect(2).err
     assert "not a run folder" in call("status", tmp_path).expect(2).err
+
+
+def test_a_crash_with_no_supervisor_counts_at_once_and_only_once(run):
+    def failures(now):
+        report = read_status(run, now)
+        return report["state"], report["ledger"]["failures"], (report["last_failure"] or {}).get("cause", "")[:13]
+
+    assert [failures(1001), failures(2000)] == [("running", 0, ""), ("down", 1, "The job ended")]
+    (run / ".claim").write_text(f"process 1 on {socket.gethostname()}\n")  # As a kill leaves it: named, and not locked.
+    assert failures(1001) == ("down", 1, "The job ended")
+    append_record(run / "events.jsonl", {"event": "start", "time": 3000, "step": 30})
+    append_record(run / "events.jsonl", {"event": "stop", "time": 3001, "step": 30, "outcome": "error", "cause": "No."})
+    assert failures(3002) == ("error", 2, "No.")
+    append_record(run / "events.jsonl", {"event": "attempt_failed", "time": 3002, "cause": "Rank 1."})
+    assert failures(4000) == ("down", 2, "Rank 1.")

@@ -62,6 +62,7 @@ def test_a_missing_first_rank_is_named():
         ([7, 8, 8], "B200", None, "Rank 0 on h has 7 B200 devices, but 8 B200 were expected"),
         ([4, 4], "B200", 8, "has 4 B200 devices, but 8 were expected"),
         ([8, 8], "cpu", 8, "JAX cannot use its GPUs"),
+        ([1, 1], "cpu", None, "JAX cannot use its GPUs"),
     ],
 )
 def test_device_counts(counts, kind, wanted, cause):
