@@ -165,14 +165,15 @@ class Loop:
 
     def _watch(self, step: int, loss: float, skipped: bool) -> None:
         at, config = self._at, self._config.divergence
+        was_blown_up = at.watch.is_blown_up(config, step - 1)
         at.watch = at.watch.after(config, step, loss, skipped, self._schedule.recipe.phase_at(step).first_step == step)
-        if step - at.watch.calm == config.patience and not config.rewind and self._peers.is_leader:
+        if at.watch.is_blown_up(config, step) and not was_blown_up and not config.rewind and self._peers.is_leader:
             log.warning(
                 "The loss has blown up after step %d. A checkpoint from before that is kept, for --rewind. "
                 "If the loss has not come back by the last step, the job exits 1.",
-                at.watch.calm,
+                at.watch.level,
             )
-            self._trainer.events.write("blown_up", step=step, first=at.watch.calm + 1)
+            self._trainer.events.write("blown_up", step=step, first=at.watch.level + 1)
 
     def _seal_milestone(self) -> None:
         """Before any later step is saved. A restart from that would never make the milestone again."""

@@ -248,9 +248,9 @@ class Resumer:
 
         fields, sent, context = self._peers.from_leader("look at the beginning", look)
         beginning, weights = Beginning(**fields), _received(sent) if sent else None
-        self._keep(beginning, checkpointer.lineage)
         scratch = self._run_dir / CHECKPOINTS_FOLDER
         state = state_at_zero(beginning.applied_to(setup.config), setup.mesh, weights, self._peers, scratch)
+        self._keep(beginning, checkpointer.lineage)
         position = LoopState(schedule, state, 0, state_after(0), beginning=beginning, context=context)
         return _with_skips(position, checkpointer, 0)
 
@@ -259,9 +259,7 @@ class Resumer:
         if recorded and not is_asked:
             config = recorded.applied_to(config)
             Place(recorded.init_from or "/").require(self._run_dir, "name it as model.init_from")
-        elif self._accept_changes or not any(event["event"] == "start" for event in read_events(self._run_dir)):
-            recorded = None
-        beginning, stored = choose_beginning(config, recorded)
+        beginning, stored = choose_beginning(config, recorded, self._accept_changes and is_asked)
         if stored is not None:
             check_layout(stored, named_arrays({"params": self._target.params}), complete="params/")
             check_rope_length(stored, config.model)

@@ -28,11 +28,13 @@ def test_a_healthy_curve_raises_no_alarm_in_5000_steps(floor, noise):
     dice = random.Random(0)
     losses = [9 * 0.98**step + floor * dice.lognormvariate(0, noise) for step in range(5000)]
     for step, watch in enumerate(watched(losses), 1):
-        assert step - watch.calm < 4 and step - watch.level < 200
+        assert not watch.is_blown_up(CONFIG, step) and step - watch.calm < 4 and step - watch.level < 200
 
 
 @pytest.mark.parametrize(
-    "rise", [[9.0] * 500, [2 + step / 200 for step in range(1500)], [math.nan] * 30], ids=["jump", "creep", "nan"]
+    "rise",
+    [[9.0] * 500, [2 + step / 200 for step in range(1500)], [math.nan] * 30, [9.0, 2.5] * 250],
+    ids=["jump", "creep", "nan", "noisy"],
 )
 def test_a_step_from_before_the_trouble_is_remembered(rise):
     *_, watch = watched(losses := [2.0] * 300 + rise)
@@ -88,3 +90,14 @@ def test_a_router_that_an_earlier_release_stored_keeps_its_meaning(active, learn
     stored = {"model": {"experts": {"count": 4, "active": active, "mlp_dim": 8, "normalize": True}}}
     assert as_recorded(stored, "").model.experts.straight_through is learns
     assert Config.model_validate(stored).model.experts.straight_through
+
+
+@pytest.mark.parametrize("sound", [1, 10, 40])
+def test_an_early_blow_up_is_not_taken_for_the_usual_level(sound):
+    *_, watch = watched(losses := [4.8] * sound + [300.0] * 4 + [12.0, 7.0] * 40)
+    assert watch.is_blown_up(CONFIG, len(losses)) and watch.level == sound
+
+
+def test_a_lucky_first_batch_is_not_taken_for_the_usual_level():
+    *_, watch = watched(([0.5] + [3.0] * 14) * 10)
+    assert not watch.is_blown_up(CONFIG, 150)

@@ -10,6 +10,7 @@ import pytest
 
 from longstride.trainer import step_queue
 from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.checkpoint.pieces import PieceReader
 from longstride.trainer.checkpoint.write import Save
 from longstride.trainer.config.loader import dump_config, load_config
 from longstride.trainer.replay.spot_checks import SpotChecks
@@ -179,15 +180,14 @@ def test_a_run_goes_back_to_the_weights_that_it_began_from(train, run, control, 
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "updates"),
-    [("optimizer.kind=muon", "optimizer.kind=adamw", 1), ("optimizer.frozen=[head]", "optimizer.frozen=[]", 1)],
+    ("first", "second"),
+    [
+        ("optimizer.kind=muon", "optimizer.kind=adamw"),
+        pytest.param("optimizer.frozen=[head]", "optimizer.frozen=[]", marks=pytest.mark.chaos),
+    ],
 )
-def test_a_stage_may_change_the_optimizer_and_keeps_its_state_only_if_it_has_all(
-    tmp_path, control, first, second, updates
-):
-    from longstride.trainer.checkpoint.pieces import PieceReader
-
-    for name, parent, change, count in (("a", control, first, 13), ("b", tmp_path / "a", second, updates)):
+def test_a_stage_may_change_the_optimizer_and_keeps_its_state_only_if_it_has_all(tmp_path, control, first, second):
+    for name, parent, change, count in (("a", control, first, 13), ("b", tmp_path / "a", second, 1)):
         stage = ("train.length=1 steps", change, "--from", parent, "--new-stage")
         said = call("train", tiny_config(tmp_path, name), *stage).expect(0).err
         assert PieceReader(locate(tmp_path / name)).read("updates") == count

@@ -77,16 +77,20 @@ class Beginning:
         return f"{self.init_from} (step {self.step}, weights {self.weights})" if self.weights else str(self.init_from)
 
 
-def choose_beginning(config: Config, recorded: Beginning | None) -> tuple[Beginning, StoredStep | None]:
-    """What the config asks for, and its initial weights. That must be what is `recorded`, if anything is."""
+def choose_beginning(
+    config: Config, recorded: Beginning | None, accept_changes: bool
+) -> tuple[Beginning, StoredStep | None]:
+    """What the config asks for, and its initial weights. Unless changes are accepted, that must be as `recorded`."""
     asked = Beginning.asked(config)
+    if recorded and accept_changes and recorded.init_from != asked.init_from:
+        recorded = None
     stored = (recorded or asked).find_weights(asked.init_from) if asked.init_from else None
     chosen = asked.with_weights(stored)
-    if changes := recorded.changes_to(chosen) if recorded else []:
+    if changes := recorded.changes_to(chosen) if recorded and not accept_changes else []:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
             f"The run would not begin at step 0 as it did before:{listed}\n"
-            "Put that back. To begin the run anew from here, start it with --rewind 0 --accept-changes."
+            "Put that back. To begin it anew in this way, give --rewind 0 --accept-changes."
         )
     return chosen, stored
 

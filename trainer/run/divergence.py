@@ -10,7 +10,7 @@ from longstride.trainer.config.divergence import DivergenceConfig
 _BASELINE_STEPS = 50
 _LEAST_SPIKE = 0.5
 """In nats. A loss near zero can double and mean nothing."""
-_NEAR = 0.1
+_SETTLING_STEPS = 5
 _OVERFLOWS = 3
 
 
@@ -66,6 +66,7 @@ class LossWatch:
     mean: float = 0.0
     best: float = 0.0
     is_finite: bool = True
+    calm_steps: int = 0
 
     @classmethod
     def beginning_after(cls, step: int) -> "LossWatch":
@@ -79,19 +80,29 @@ class LossWatch:
             return replace(self, calm=self.calm + (self.calm == step - 1), is_finite=True)
         # Other data may rightly have another loss.
         count = 1 if new_data and not self.is_blown_up(config, step - 1) else self.count + 1
-        limit = max(config.spike * self.best, self.best + _LEAST_SPIKE) if count > 1 else math.inf
+        limit = self._limit(config) if count > 1 else math.inf
         mean = self.mean + (min(loss, 2 * limit) - self.mean) / min(count, _BASELINE_STEPS)
         if loss > limit:
             return replace(self, count=count, mean=mean, is_finite=True)
-        best = mean if count <= _BASELINE_STEPS else min(self.best, mean)
-        return LossWatch(step, step if mean - best <= _NEAR * max(best, 1) else self.level, count, mean, best)
+        # The first few losses may be lucky ones, so at first the best mean may rise too: by any amount until the run
+        # has settled, though not on a mere dip in a blow-up, and then only by a little.
+        calm_steps = self.calm_steps + 1 if count > 1 else 1
+        is_settling = calm_steps <= _SETTLING_STEPS and (self.calm >= step - 1 or _is_near(loss, self.best))
+        may_rise = count == 1 or (count <= _BASELINE_STEPS and (is_settling or _is_near(mean, self.best)))
+        best = mean if may_rise else min(self.best, mean)
+        return LossWatch(step, step if _is_near(mean, best) else self.level, count, mean, best, calm_steps=calm_steps)
 
     def is_blown_up(self, config: DivergenceConfig, step: int) -> bool:
-        return step - self.calm >= config.patience
+        """A blown-up loss is noisy, and may dip under the limit now and then. So its mean counts too."""
+        last_sound = self.level if self.mean > self._limit(config) else self.calm
+        return step - last_sound >= config.patience
 
     def sound_steps(self, step: int) -> list[int]:
         """At `step`, the earlier ones whose checkpoints the run may need. A loss vouches for the step before it."""
         return [last - 1 for last in (self.calm, self.level) if last < step]
+
+    def _limit(self, config: DivergenceConfig) -> float:
+        return max(config.spike * self.best, self.best + _LEAST_SPIKE)
 
 
 def check_ending(config: Config, health: Health, watch: LossWatch, step: int, is_finished: bool) -> None:
@@ -101,10 +112,12 @@ def check_ending(config: Config, health: Health, watch: LossWatch, step: int, is
     if health.skipped_in_a_row > (_OVERFLOWS if is_scaling else 0 if is_finished else 1):
         first, symptom = step - health.skipped_in_a_row + 1, "the gradient was not finite"
     elif is_finished and watch.is_blown_up(config.divergence, step):
-        first, symptom = (
-            watch.calm + 1,
-            f"the loss was over {config.divergence.spike:g} times its best mean, {watch.best:.3g}",
-        )
+        first = watch.level + 1
+        symptom = f"the loss rose to over {config.divergence.spike:g} times its best mean, {watch.best:.3g}"
     else:
         return
     raise DivergedError(f"The run has diverged: in steps {first} to {step}, its last, {symptom}.", first, step)
+
+
+def _is_near(loss: float, best: float) -> bool:
+    return loss - best <= 0.1 * max(best, 1)
