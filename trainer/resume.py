@@ -107,9 +107,9 @@ class Resumer:
 
     def disown(self, checkpointer: Checkpointer, mismatch: Record) -> LoopState:
         """Abandon the steps that a faulty device may have had a part in, so that no later start goes on from them."""
-        trusted = mismatch["trusted"]
+        trusted, first = mismatch["trusted"], (checkpointer.lineage.parent or {}).get("step", 0)
         may_begin_again = self._began or self._peers.from_leader(
-            "look for an earlier save", lambda: rewinds.saved_nothing_by(trusted, read_events(self._run_dir))
+            "look for an earlier save", lambda: rewinds.saved_nothing_by(trusted, read_events(self._run_dir), first)
         )
         try:
             return self._go_back(checkpointer, range(0 if may_begin_again else 1, trusted + 1), rewinds.WRONG_RESULTS)

@@ -83,6 +83,7 @@ def test_the_replay_of_a_spike_counts_unless_a_skip_takes_its_place(reasons, is_
 def test_step_0_is_a_choice_only_if_no_checkpoint_has_been_lost():
     story = [{"event": "start", "step": 0}, {"event": "sealed", "step": 15}]
     assert saved_nothing_by(12, story) and not saved_nothing_by(15, story) and not saved_nothing_by(12, [])
+    assert saved_nothing_by(12, [{"event": "start", "step": 10}], first=10)
 
 
 @pytest.mark.parametrize(("active", "learns"), [(1, False), (2, True)])

@@ -215,3 +215,11 @@ def test_a_local_step_is_not_given_up_because_a_job_was_started_wrongly(train, r
     assert "saved with dir" in train(*settings, f"checkpoint.local.dir={tmp_path}/other", code=1).err
     assert (snapshot(tmp_path / "memory"), snapshot(run / "local-steps")) == before
     assert "Resuming from step 4" in train(*settings, "--stop-at=5").err
+
+
+def test_a_spike_that_is_replayed_from_before_an_accepted_change_blames_no_host(train, run, at_step):
+    train("--stop-at=4")
+    at_step(5, scaled(1e30))
+    settings = ("divergence={rewind: true, patience: 1, replay_every: 100}", "optimizer.lr=1e-4", "--accept-changes")
+    train(*settings, "--stop-at=6")
+    assert [(event["step"], event["reason"]) for event in events(run, "rewound")] == [(2, "replay of a spike")]

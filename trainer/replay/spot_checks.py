@@ -59,11 +59,14 @@ class SpotChecks:
         self._witnesses: OrderedDict[int, np.ndarray] = OrderedDict()
         self._spike: int | None = None
         self._last_step: int | None = None
+        self._began_at = 0
         self._sound = deque([0], maxlen=_REMEMBERED_STEPS)
 
     def begin(self, step: int, trusted: int, last_step: int) -> None:
         """From a checkpoint of `step`, which says up to which step it is `trusted`. This job may know more."""
-        self._last_step = last_step
+        if step < self._began_at:  # Another job took the steps between, perhaps with another mesh or config.
+            self._witnesses.clear()
+        self._began_at, self._last_step = step, last_step
         known = max(trusted, min(self._sound[-1], step))
         self._sound.clear()
         self._sound.append(known)

@@ -51,9 +51,9 @@ def unheeded_mismatch(lineage: Lineage, events: Sequence[Record]) -> Record | No
     return None
 
 
-def saved_nothing_by(step: int, events: Sequence[Record]) -> bool:
-    """Whether step 0 is all that the run ever had up to `step`. If a checkpoint was lost, the user must decide."""
+def saved_nothing_by(step: int, events: Sequence[Record], first: int = 0) -> bool:
+    """Whether its `first` step is all that the run ever had up to `step`. If one was lost, the user must decide."""
     starts, sealed = (
         [event.get("step") or 0 for event in events if event["event"] == kind] for kind in ("start", "sealed")
     )
-    return step == 0 or (starts[:1] == [0] and all(saved > step for saved in sealed))
+    return step == 0 or (starts[:1] == [first] and all(saved > step for saved in sealed))
