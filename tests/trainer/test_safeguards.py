@@ -213,6 +213,9 @@ def test_a_local_step_is_not_given_up_because_a_job_was_started_wrongly(train, r
         assert "another mesh" in train(*settings, code=1).err
     assert "is not set" in train(*settings, "checkpoint.local=null", code=1).err
     assert "saved with dir" in train(*settings, f"checkpoint.local.dir={tmp_path}/other", code=1).err
+    assert (
+        "saved with run folder" in train(*settings, f"run.dir={shutil.copytree(run, tmp_path / 'moved')}", code=1).err
+    )
     assert (snapshot(tmp_path / "memory"), snapshot(run / "local-steps")) == before
     assert "Resuming from step 4" in train(*settings, "--stop-at=5").err
 

@@ -54,7 +54,8 @@ class LocalTier:
         assert config.dir is not None
         self._registry, self._peers, self._background = registry, peers, background
         self._manifests, self._events = Folder(str(run_dir / LOCAL_FOLDER)), Events(run_dir if registry else None)
-        host, self._set_up = host_name(os.environ), {"dir": config.dir, "processes": peers.size}
+        self._set_up = {"dir": config.dir, "processes": peers.size, "run folder": str(run_dir)}
+        host = host_name(os.environ)
         self._job, self._hosts = peers.decide("name the hosts", lambda: host, self._number_hosts)
         self._folder = HostFolder(config.dir, run_dir, host, self._hosts[: peers.rank].count(self._hosts[peers.rank]))
         self.copies = min(config.copies, len(set(self._hosts)))
