@@ -47,19 +47,6 @@ def test_three_nodes_through_a_spare_the_warning_signal_a_requeue_and_a_cancella
     assert not list(slurm.folder.glob("planted"))
 
 
-def test_a_node_that_slurm_takes_down_gives_way_to_the_spare(slurm, tmp_path):
-    with stand_in_job(tmp_path, steps=10**6) as job:
-        job_id = slurm.submit(job, "--nodes=3", "--spare-nodes=1", "launch.heartbeat_timeout=10s")
-        job.wait_for_step(1)
-        slurm.run("scontrol", "update", "NodeName=node3", "State=DOWN", "Reason=test")
-        try:
-            wait_for(lambda: len(job.events("start")) > 1, "the restart")
-        finally:
-            slurm.run("scontrol", "update", "NodeName=node3", "State=RESUME")
-            slurm.run("scancel", job_id)
-    assert [rank["host"] for rank in job.ranks()] == ["node1", "node2", "node4"]
-
-
 @pytest.mark.chaos
 def test_slurm_itself_sends_the_warning_before_the_time_limit(slurm, tmp_path):
     with stand_in_job(tmp_path, steps=10**6) as job:
@@ -205,3 +192,17 @@ def test_a_requeued_job_has_its_secrets_and_leaves_out_the_node_that_was_replace
         slurm.run("scancel", job_id)
     assert {event["exit"] for event in job.events("launch_ended")} == {75}
     assert not [path for path in (job.run / "logs").glob("slurm-*") if "tulip" in path.read_text()]
+
+
+def test_a_node_that_slurm_takes_down_gives_way_to_the_spare(slurm, tmp_path):
+    """It comes last: for minutes afterwards, Slurm may keep a job that needs this node waiting."""
+    with stand_in_job(tmp_path, steps=10**6) as job:
+        job_id = slurm.submit(job, "--nodes=3", "--spare-nodes=1", "launch.heartbeat_timeout=10s")
+        job.wait_for_step(1)
+        slurm.run("scontrol", "update", "NodeName=node3", "State=DOWN", "Reason=test")
+        try:
+            wait_for(lambda: len(job.events("start")) > 1, "the restart")
+        finally:
+            slurm.run("scontrol", "update", "NodeName=node3", "State=RESUME")
+            slurm.run("scancel", job_id)
+    assert [rank["host"] for rank in job.ranks()] == ["node1", "node2", "node4"]
