@@ -137,7 +137,8 @@ class Resumer:
         # The step that the run began from, or last went back to, is. Step 0 is a choice only while nothing is saved.
         checkpointer.join()
         lineage = checkpointer.lineage
-        trusted = [rewind.step for rewind in lineage.chosen_rewinds()[-1:]]
+        last = [rewind for rewind in lineage.chosen_rewinds()[-1:] if rewind.reason != rewinds.WRONG_RESULTS]
+        trusted = [rewind.step for rewind in last if rewind.step < diverged.first]
         newest = max([diverged.first - 2, *trusted, lineage.parent["step"] if lineage.parent else 0])
         steps = range(1 if lineage.ever_sealed or checkpointer.newest or lineage.parent else 0, newest + 1)
         try:

@@ -102,3 +102,8 @@ def test_an_early_blow_up_is_not_taken_for_the_usual_level(sound):
 def test_a_lucky_first_batch_is_not_taken_for_the_usual_level():
     *_, watch = watched(([0.5] + [3.0] * 14) * 10)
     assert not watch.is_blown_up(CONFIG, 150)
+
+
+def test_a_run_may_end_soon_after_a_spike_has_passed():
+    *_, watch = watched([2.0] * 7 + [20.0] * 25 + [2.0] * 6)
+    assert not watch.is_blown_up(CONFIG, 38)

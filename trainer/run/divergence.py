@@ -67,6 +67,8 @@ class LossWatch:
     best: float = 0.0
     is_finite: bool = True
     calm_steps: int = 0
+    low_in_a_row: int = 0
+    """Losses nearer to the best mean than to a spike."""
 
     @classmethod
     def beginning_after(cls, step: int) -> "LossWatch":
@@ -83,19 +85,21 @@ class LossWatch:
         limit = self._limit(config) if count > 1 else math.inf
         mean = self.mean + (min(loss, 2 * limit) - self.mean) / min(count, _BASELINE_STEPS)
         if loss > limit:
-            return replace(self, count=count, mean=mean, is_finite=True)
+            return replace(self, count=count, mean=mean, is_finite=True, low_in_a_row=0)
         # The first few losses may be lucky ones, so at first the best mean may rise too: by any amount until the run
         # has settled, though not on a mere dip in a blow-up, and then only by a little.
         calm_steps = self.calm_steps + 1 if count > 1 else 1
         is_settling = calm_steps <= _SETTLING_STEPS and (self.calm >= step - 1 or _is_near(loss, self.best))
         may_rise = count == 1 or (count <= _BASELINE_STEPS and (is_settling or _is_near(mean, self.best)))
         best = mean if may_rise else min(self.best, mean)
-        return LossWatch(step, step if _is_near(mean, best) else self.level, count, mean, best, calm_steps=calm_steps)
+        low = self.low_in_a_row + 1 if loss <= (best + limit) / 2 else 0
+        level = step if _is_near(mean, best) else self.level
+        return LossWatch(step, level, count, mean, best, calm_steps=calm_steps, low_in_a_row=low)
 
     def is_blown_up(self, config: DivergenceConfig, step: int) -> bool:
         """A blown-up loss is noisy, and may dip under the limit now and then. So its mean counts too."""
-        last_sound = self.level if self.mean > self._limit(config) else self.calm
-        return step - last_sound >= config.patience
+        is_high = self.mean > self._limit(config) and self.low_in_a_row < _SETTLING_STEPS
+        return step - (self.level if is_high else self.calm) >= config.patience
 
     def sound_steps(self, step: int) -> list[int]:
         """At `step`, the earlier ones whose checkpoints the run may need. A loss vouches for the step before it."""
