@@ -63,22 +63,22 @@ def keys(section, prefix=""):
     """Each config key's default, and each word that it can be set to."""
     found = {}
     for name, field in section.model_fields.items():
-        parts = list(_parts(field.annotation))
-        if inner := next((part for part in parts if isinstance(part, type) and issubclass(part, BaseModel)), None):
+        within = list(parts(field.annotation))
+        if inner := next((part for part in within if isinstance(part, type) and issubclass(part, BaseModel)), None):
             found |= keys(inner, f"{prefix}{name}.")
             continue
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         if default is not None:
             default = TypeAdapter(field.rebuild_annotation()).dump_python(default, mode="json", warnings=False)
         found[prefix + name] = "required" if field.is_required() else default
-        found |= {f"{prefix}{name}={part}": "allowed" for part in parts if isinstance(part, str)}
+        found |= {f"{prefix}{name}={part}": "allowed" for part in within if isinstance(part, str)}
     return found
 
 
-def _parts(annotation):
+def parts(annotation):
     yield annotation
     for argument in typing.get_args(annotation):
-        yield from _parts(argument)
+        yield from parts(argument)
 
 
 def describe():

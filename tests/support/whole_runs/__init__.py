@@ -1,0 +1,1 @@
+"""Seeded histories of whole runs, played in this process. Start reading at `history.py`."""
