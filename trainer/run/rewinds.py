@@ -53,7 +53,9 @@ def unheeded_mismatch(lineage: Lineage, events: Sequence[Record]) -> Record | No
 
 def saved_nothing_by(step: int, events: Sequence[Record], first: int = 0) -> bool:
     """Whether its `first` step is all that the run ever had up to `step`. If one was lost, the user must decide."""
+    anew = [place for place, event in enumerate(events) if event["event"] == "rewound" and event.get("step") == 0]
+    since = events[anew[-1] :] if anew else events  # Earlier saves were abandoned, not lost.
     starts, sealed = (
-        [event.get("step") or 0 for event in events if event["event"] == kind] for kind in ("start", "sealed")
+        [event.get("step") or 0 for event in since if event["event"] == kind] for kind in ("start", "sealed")
     )
-    return step == 0 or (starts[:1] == [first] and all(saved > step for saved in sealed))
+    return step == 0 or (bool(anew or starts[:1] == [first]) and all(saved > step for saved in sealed))
