@@ -79,7 +79,8 @@ def plain_mixture(config, h, mlp, is_token):
     is_chosen = (ranks < config.active) & is_token[..., None]
     gates = scores * is_chosen
     if config.normalize:
-        gates /= jnp.where(is_token[..., None], gates.sum(-1, keepdims=True), 1)
+        total = jnp.where(is_token[..., None], gates.sum(-1, keepdims=True), 1)
+        gates /= jax.lax.stop_gradient(total) if config.active == 1 and config.straight_through else total
     y = sum(gates[..., e, None] * _gated(h, *(mlp[n][e] for n in ("gate", "up", "down"))) for e in range(config.count))
     if config.shared:
         y += _gated(h, mlp["shared_gate"], mlp["shared_up"], mlp["shared_down"])

@@ -50,6 +50,8 @@ def route(block: Block, config: ExpertsConfig, x: Array) -> Routes:
     if config.balance == "loss":
         shares = scores if config.score == "softmax" else _normalized(scores)
         losses += config.balance_weight * (shares * lax.stop_gradient(block.weight("load"))).sum(axis=-1)
+    if config.has_constant_gate and config.straight_through:  # The gate is 1, but gets the gradient of the score's log.
+        return Routes(chosen, gates / lax.stop_gradient(jnp.maximum(gates, 1e-15)), losses)
     return Routes(chosen, _normalized(gates) if config.normalize else gates, losses)
 
 
