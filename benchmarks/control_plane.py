@@ -115,7 +115,7 @@ class Loop:
         trainer, at = self._trainer, self._at
         trainer.peers.decide("read the first batches", lambda: None, lambda _: this.started())
         at.step = self._last_step
-        trainer.checkpointer.save(at.step, at.state, at.items(None) if trainer.peers.is_leader else None)
+        trainer.checkpointer.save(at.step, at.state, at.items(trainer) if trainer.peers.is_leader else None)
         trainer.checkpointer.wait()
         return Request(0)
 

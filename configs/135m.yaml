@@ -13,7 +13,7 @@ data:
   seq_len: 2048
   sources:
     web: {path: corpus/web/train}
-train: {batch_size: 256, microbatches: 16, length: 3B tokens}
+train: {batch_size: 256, microbatches: 8, length: 3B tokens}
 optimizer: {lr: 2e-3, schedule: wsd, warmup: 100M tokens, final_lr_ratio: 0}
 checkpoint: {every: 30min}
 cluster: {gpu: H100, hosts: 1, gpus_per_host: 1}

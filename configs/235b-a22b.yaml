@@ -16,8 +16,8 @@ data:
   seq_len: 4096
   sources:
     web: {path: corpus/web/train}
-train: {batch_size: 4096, microbatches: 32, length: 4T tokens}
-optimizer: {lr: 2e-4, warmup: 30B tokens}
-mesh: {data: 1, pipeline: 8, fsdp: 8, expert: 8}
+train: {batch_size: 4096, length: 4T tokens}
+optimizer: {lr: 2e-4, warmup: 30B tokens, reduce_dtype: mixed}
+mesh: {data: 1, fsdp: 64, expert: 8}
 checkpoint: {every: 1h}
-cluster: {gpu: B200, hosts: 64, gpus_per_host: 8, network: 50 GB/s}
+cluster: {gpu: B200, hosts: 64, gpus_per_host: 8}

@@ -19,4 +19,4 @@ train: {batch_size: 1024, length: 600B tokens}
 optimizer: {lr: 3e-4, warmup: 8B tokens}
 mesh: {data: 1, fsdp: 64}
 checkpoint: {every: 1h}
-cluster: {gpu: H100, hosts: 8, gpus_per_host: 8, network: 50 GB/s}
+cluster: {gpu: H100, hosts: 8, gpus_per_host: 8}

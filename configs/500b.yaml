@@ -19,9 +19,10 @@ data:
     code: {path: /workspace/corpus/code, dtype: uint32, stock: 700B, weight: 20}
     books: {path: /workspace/corpus/books, dtype: uint32, stock: 300B, weight: 10}
   cache: {dir: /scratch/longstride, size: 1 TB}
-# Four rows for each group of 8 GPUs: with fewer, gathering a layer's weights would outlast its products.
+# Four rows for each group of 8 GPUs: with fewer, gathering a layer's weights would outlast its matmuls.
 train: {batch_size: 2560, length: 10T tokens}
-optimizer: {lr: 8e-5, warmup: 100B tokens, final_lr_ratio: 0.01}
+# At 400 Gb/s, gradients in float32 would take longer to send than to compute.
+optimizer: {lr: 8e-5, warmup: 100B tokens, final_lr_ratio: 0.01, reduce_dtype: mixed}
 mesh: {data: 5, fsdp: 128, tensor: 8}
 checkpoint:
   every: 1h
@@ -30,8 +31,10 @@ checkpoint:
   archive: {path: /archive/500b, every: 1 day}
 cluster:
   gpu: B200
+  gpu_memory: 183359 MiB  # As nvidia-smi reports it. The step fills 90% of it, to recompute less.
   hosts: 640
   gpus_per_host: 8
+  network: 400 Gb/s
   price: 2.50
   deadline: 76 days
   failures: {count: 419, time: 54 days, gpus: 16384}  # Llama 3's record, which `plan` scales to this cluster.

@@ -18,4 +18,4 @@ train: {batch_size: 32, microbatches: 8, length: 10B tokens}
 optimizer: {lr: 3e-5, warmup: 200M tokens}
 mesh: {data: 1, fsdp: 4, context: 8}
 checkpoint: {every: 1h}
-cluster: {gpu: H100, hosts: 4, gpus_per_host: 8, network: 50 GB/s}
+cluster: {gpu: H100, hosts: 4, gpus_per_host: 8}

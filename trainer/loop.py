@@ -25,10 +25,10 @@ from longstride.trainer.parallel.prefetch import DevicePrefetcher, local_rows
 from longstride.trainer.run.divergence import DivergedError, check_ending
 from longstride.trainer.run.loop_state import LoopState
 from longstride.trainer.run.setup import JobSetup
-from longstride.trainer.step_queue import StepQueue
+from longstride.trainer.step_queue import FORESIGHT, StepQueue
 
 log = logging.getLogger(__name__)
-LAG = 2
+LAG = FORESIGHT - 1
 """A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
 _ENDING = Request.PREEMPT | Request.STOP | Request.FAIL
 
@@ -127,8 +127,9 @@ class Loop:
         for callback in self._callbacks:
             callback.before_step(at.step, at.state)
         diagnose = self._is_due(self._config.log.layer_norms_every)
+        lr, upcoming = self._schedule.lr(at.step), self._prefetcher.segment_ids(FORESIGHT)
         at.state = self._trainer.queue.launch(
-            at.step, at.state, batch, self._schedule.lr(at.step), self._requests(), waited, diagnose
+            at.step, at.state, batch, lr, self._requests(), waited, diagnose, upcoming
         )
 
     def _requests(self) -> Request:

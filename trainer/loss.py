@@ -14,13 +14,13 @@ from longstride.trainer.config import Config
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.model import cross_entropy, rope, size, transformer
 from longstride.trainer.model.block import Context
-from longstride.trainer.model.compute_spec import ComputeSpec, compute_spec, training_spec, usable_memory
+from longstride.trainer.model.compute_spec import ComputeSpec, compute_spec, step_memory, training_spec, usable_memory
 from longstride.trainer.model.cross_entropy import TokenStats
 from longstride.trainer.model.kv_cache import KeyValueCache
 from longstride.trainer.model.layer_loop import LayerLoop
 from longstride.trainer.model.layer_passes import Hidden
 from longstride.trainer.model.layer_weights import Arrays
-from longstride.trainer.model.memory import LayerGroup, Remat, StepMemory, row_chunks
+from longstride.trainer.model.memory import LayerGroup, Remat, row_chunks
 from longstride.trainer.model.pipeline import Pipeline
 from longstride.trainer.model.random import Key
 from longstride.trainer.model.transformer import Params, param_specs
@@ -43,15 +43,17 @@ def loss_and_gradients(
     key: Array,
     scale: Array | float = 1.0,
     remat: Remat | None = None,
+    crowded: bool = True,
 ) -> tuple[Array, Params, TokenStats]:
     """The mean over all the batch's targets, however they fall among devices and microbatches; its gradient; and each
     token's own values, [rows, seq].
 
     `key`, two uint32s, decides the dropout. `scale` keeps a float16 backward pass in range, and is divided out again.
+    `crowded` may be false only for a batch that has no `attention.crowded_rows`.
     """
-    spec, turns = training_spec(config, mesh), passes(mesh.shape, config.train.microbatches)
+    spec, turns = replace(training_spec(config, mesh), crowded=crowded), passes(mesh.shape, config.train.microbatches)
     sharding, specs, stored = spec.sharding, param_specs(spec), size.stored_weights(config.model)
-    groups = remat or StepMemory(config, mesh.shape, batch.tokens.shape).remat(usable_memory(config, mesh))
+    groups = remat or step_memory(config, mesh, batch.tokens.shape).remat(usable_memory(config, mesh))
 
     def on_device(params: Params, rows: Rows, key: Array, pulls: Array) -> tuple[Array, Params, TokenStats]:
         outer, loops = _outer_weights(spec, params), _loops(spec, params, groups, accumulates=turns > 1)

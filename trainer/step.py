@@ -18,10 +18,17 @@ from longstride.trainer.config import Config
 from longstride.trainer.loss import loss_and_gradients
 from longstride.trainer.model import router
 from longstride.trainer.model.attention import crowded_rows
-from longstride.trainer.model.compute_spec import compiler_options, training_spec, usable_memory
-from longstride.trainer.model.memory import Remat, StepMemory
+from longstride.trainer.model.compute_spec import (
+    ComputeSpec,
+    compiler_options,
+    step_memory,
+    training_spec,
+    usable_memory,
+)
+from longstride.trainer.model.memory import Remat
 from longstride.trainer.model.random import Key
 from longstride.trainer.model.transformer import Params
+from longstride.trainer.model.weight_groups import trained_weights
 from longstride.trainer.parallel.axes import AXES
 from longstride.trainer.parallel.mesh import batch_sharding
 from longstride.trainer.state import (
@@ -67,22 +74,26 @@ class StepMetrics(NamedTuple):
 
 
 def step_function(
-    config: Config, mesh: Mesh, remat: Remat | None = None
+    config: Config, mesh: Mesh, remat: Remat | None = None, crowded: bool = True
 ) -> Callable[[TrainState, Batch, Array, Array], tuple[TrainState, StepMetrics, Params]]:
-    """`step(state, batch, lr, requests) -> (state, metrics, gradients)`, for use under `jit`."""
+    """`step(state, batch, lr, requests) -> (state, metrics, gradients)`, for use under `jit`.
+
+    Without `crowded` it is faster on a GPU, but only for a batch in which `has_crowded_rows` finds none.
+    """
     scales_loss = config.model.compute_dtype == "float16"
 
     def step(state: TrainState, batch: Batch, lr: Array, requests: Array) -> tuple[TrainState, StepMetrics, Params]:
         key = jnp.stack(Key(*state.key).fold(state.step))
         scale = state.loss_scale if scales_loss else 1.0
-        memory = StepMemory(config, mesh.shape, batch.tokens.shape)
+        memory = step_memory(config, mesh, batch.tokens.shape)
         kept = remat or memory.remat(usable_memory(config, mesh))
-        loss, gradients, by_token = loss_and_gradients(config, mesh, state.params, batch, key, scale, kept)
+        loss, gradients, by_token = loss_and_gradients(config, mesh, state.params, batch, key, scale, kept, crowded)
         norm = optax.tree.norm(without_frozen(config, gradients))
         state = apply_gradients(config, mesh, state, gradients, norm, lr)
         load = None
         if experts := config.model.experts:
-            params, gradients, load = router.balanced(experts, state.params, gradients, jnp.isfinite(norm) & (lr > 0))
+            moves = jnp.isfinite(norm) & (lr > 0) & ("layers/mlp/router" in trained_weights(config))
+            params, gradients, load = router.balanced(experts, state.params, gradients, moves)
             state = state._replace(params=params)
         if scales_loss:
             state = adjust_loss_scale(config.optimizer, state, jnp.isfinite(norm))
@@ -94,7 +105,7 @@ def step_function(
             loss_scale=jnp.float32(scale),
             batch_hash=fingerprint(jnp.stack(batch, dtype=jnp.int32)),
             requests=_bitwise_or(requests),
-            crowded_rows=crowded_rows(training_spec(config, mesh), batch.segment_ids),
+            crowded_rows=jnp.int32(crowded_rows(training_spec(config, mesh), batch.segment_ids)),
             recomputed=jnp.float32(memory.recomputed(kept)),
             row_losses=by_token.loss.sum(axis=1, where=batch.loss_mask),
             row_targets=batch.loss_mask.sum(axis=1),
@@ -107,11 +118,11 @@ def step_function(
     return step
 
 
-def make_step(config: Config, mesh: Mesh, remat: Remat | None = None) -> jax.stages.Wrapped:
+def make_step(config: Config, mesh: Mesh, remat: Remat | None = None, crowded: bool = True) -> jax.stages.Wrapped:
     """`step(state, batch, lr, requests) -> (state, metrics)`. It donates the state."""
 
     def step(state: TrainState, batch: Batch, lr: Array, requests: Array) -> tuple[TrainState, StepMetrics]:
-        return step_function(config, mesh, remat)(state, batch, lr, requests)[:2]
+        return step_function(config, mesh, remat, crowded)(state, batch, lr, requests)[:2]
 
     states, everywhere = state_shardings(config, mesh), NamedSharding(mesh, PartitionSpec())
     inputs = (states, batch_sharding(mesh), everywhere, NamedSharding(mesh, PartitionSpec(AXES)))
@@ -119,11 +130,13 @@ def make_step(config: Config, mesh: Mesh, remat: Remat | None = None) -> jax.sta
     return jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0, compiler_options=options)
 
 
-def trace_step(config: Config, mesh: Mesh, shape: tuple[int, int], remat: Remat | None = None) -> jax.stages.Traced:
+def trace_step(
+    config: Config, mesh: Mesh, shape: tuple[int, int], remat: Remat | None = None, crowded: bool = True
+) -> jax.stages.Traced:
     """For a batch of this shape, with no array behind any of the step's arguments."""
     ids, mask = jax.ShapeDtypeStruct(shape, "int32"), jax.ShapeDtypeStruct(shape, "bool")
     lr, requests = jax.ShapeDtypeStruct((), "float32"), jax.ShapeDtypeStruct((mesh.size,), "int32")
-    step = make_step(config, mesh, remat)
+    step = make_step(config, mesh, remat, crowded)
     return step.trace(abstract_state(config, mesh), Batch(ids, ids, ids, ids, mask), lr, requests)
 
 
@@ -132,12 +145,13 @@ def compile_step(
     mesh: Mesh,
     shape: tuple[int, int],
     compile: Callable[[jax.stages.Lowered], jax.stages.Compiled] = jax.stages.Lowered.compile,
+    crowded: bool = True,
 ) -> tuple[jax.stages.Compiled, Remat]:
     """`remat: auto` goes by an estimate. If the compiler needs more than there is, it chooses again and keeps less."""
-    memory, usable = StepMemory(config, mesh.shape, shape), usable_memory(config, mesh)
+    memory, usable = step_memory(config, mesh, shape), usable_memory(config, mesh)
     remat = memory.remat(usable)
     while True:
-        compiled = compile(trace_step(config, mesh, shape, remat).lower())
+        compiled = compile(trace_step(config, mesh, shape, remat, crowded).lower())
         if usable is None or (excess := sum(device_bytes(compiled)) - usable) <= 0:
             return compiled, remat
         less = memory.remat(memory.estimate(remat, usable).total - excess - usable / 100)
@@ -145,6 +159,11 @@ def compile_step(
             return compiled, remat
         log.info(f"The step needs {format_bytes(excess)} too much memory, so it is compiled again to keep less.")
         remat = less
+
+
+def has_crowded_rows(spec: ComputeSpec, batch: Batch) -> bool:
+    """Of a batch on the devices. It waits for them, and on GPUs every process must ask."""
+    return spec.caps_documents and bool(jax.jit(crowded_rows, static_argnums=0)(spec, batch.segment_ids))
 
 
 def place_requests(mesh: Mesh, requests: int) -> Array:

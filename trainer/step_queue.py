@@ -18,10 +18,19 @@ from longstride.trainer.config import Config
 from longstride.trainer.distributed.compilation_cache import compiling_first
 from longstride.trainer.distributed.health import PROBE_EVERY, DeviceProbe
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
+from longstride.trainer.model.attention import crowded_rows
+from longstride.trainer.model.compute_spec import training_spec
 from longstride.trainer.replay.spot_checks import SpotChecks
 from longstride.trainer.run.diagnostics import make_diagnostics
 from longstride.trainer.state import TrainState
-from longstride.trainer.step import StepMetrics, compile_step, place_requests
+from longstride.trainer.step import StepMetrics, compile_step, has_crowded_rows, place_requests
+
+FORESIGHT = 3
+"""A step carries word of the batch that comes this many steps later. The loop reads its result just in time."""
+_CROWDED = 128
+"""That word, as a bit beside the requests: some process has a row with more documents than one call of cuDNN takes."""
+_Program = tuple[tuple[int, ...], bool]
+"""A batch's shape, and whether it has such rows."""
 
 
 @dataclass
@@ -40,9 +49,11 @@ class StepQueue:
     ) -> None:
         self.spot_checks = checks
         self._config, self._mesh, self._tracker, self._probe = config, mesh, tracker, probe
-        self._ahead: dict[tuple[int, ...], Future[Any]] = {}
-        self._compiled: dict[tuple[int, ...], Any] = {}
-        self._diagnostics: dict[tuple[int, ...], Any] = {}
+        self._spec = training_spec(config, mesh)
+        self._ahead: dict[_Program, Future[Any]] = {}
+        self._compiled: dict[_Program, Any] = {}
+        self._diagnostics: dict[_Program, Any] = {}
+        self._is_crowded: dict[int, bool] = {}
         self._on_devices = functools.cache(functools.partial(place_requests, mesh))
         self._in_flight: deque[Launched] = deque()
         self._clock = time.perf_counter()
@@ -50,8 +61,8 @@ class StepQueue:
     @contextlib.contextmanager
     def compiling(self, shape: tuple[int, int]) -> Iterator[None]:
         """Compile the step for this shape while the block runs. An error is raised only if the shape is launched."""
-        compile = functools.partial(compile_step, self._config, self._mesh, shape)
-        with compiling_first(compile, lambda: self._tracker.phase("compile")) as self._ahead[shape]:
+        compile = functools.partial(compile_step, self._config, self._mesh, shape, crowded=False)
+        with compiling_first(compile, lambda: self._tracker.phase("compile")) as self._ahead[shape, False]:
             yield
 
     def launch(
@@ -63,28 +74,34 @@ class StepQueue:
         requests: int,
         data_wait: float,
         diagnose: bool = False,
+        upcoming: np.ndarray | None = None,
     ) -> TrainState:
+        """`upcoming` has this process's segment ids for the step `FORESIGHT` later, if that step will be taken."""
         self._tracker.note_launch()
         if self._probe and step % PROBE_EVERY == 0:
             self._stamp(wait=True)
             self._tracker.note_probe(self._probe.measure())
+        if self._spec.caps_documents and (upcoming is None or crowded_rows(self._spec, upcoming)):
+            requests |= _CROWDED
+        if (crowded := self._is_crowded.pop(step, None)) is None:  # Only the first few steps have had no word.
+            crowded = has_crowded_rows(self._spec, batch)
         arguments = (state, batch, np.float32(lr), self._on_devices(requests))
-        if (shape := batch.tokens.shape) not in self._compiled:
+        if (program := (batch.tokens.shape, crowded)) not in self._compiled:
             self._stamp(wait=True)
             with self._tracker.phase("compile"):
-                ahead = self._ahead.pop(shape, None)
-                compiled, remat = ahead.result() if ahead else compile_step(self._config, self._mesh, shape)
-                self._compiled[shape] = compiled
+                ahead = self._ahead.pop(program, None)
+                compile = functools.partial(compile_step, self._config, self._mesh, program[0], crowded=crowded)
+                self._compiled[program], remat = ahead.result() if ahead else compile()
                 if self._config.log.layer_norms_every != "never":
                     diagnostics = make_diagnostics(self._config, self._mesh, remat)
-                    self._diagnostics[shape] = diagnostics.lower(*arguments).compile()
+                    self._diagnostics[program] = diagnostics.lower(*arguments).compile()
             self._clock = time.perf_counter()
         if not self._in_flight:  # What went before, a save or an evaluation, is no part of this step.
             self._clock = max(self._clock, time.perf_counter() - data_wait)
-        layer_norms = self._diagnostics[shape](*arguments) if diagnose else None
+        layer_norms = self._diagnostics[program](*arguments) if diagnose else None
 
         def run(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
-            return self._compiled[shape](state, batch, *arguments[2:])  # type: ignore[no-any-return]
+            return self._compiled[program](state, batch, *arguments[2:])  # type: ignore[no-any-return]
 
         if self.spot_checks.is_due(step):
             self._stamp(wait=True)
@@ -104,7 +121,9 @@ class StepQueue:
             self._in_flight[0].metrics.loss.block_until_ready()
             self._stamp(wait=False)
             launched = self._in_flight.popleft()
-            launched.metrics = jax.device_get(launched.metrics)
+            metrics = jax.device_get(launched.metrics)
+            self._is_crowded[launched.step + FORESIGHT] = bool(metrics.requests & _CROWDED)
+            launched.metrics = metrics._replace(requests=metrics.requests & ~_CROWDED)
             self.spot_checks.observe(launched.step, launched.metrics)
             yield launched
         self._stamp(wait=False)
@@ -113,6 +132,7 @@ class StepQueue:
         """Let the steps in flight end, and drop their results."""
         self._stamp(wait=True)
         self._in_flight.clear()
+        self._is_crowded.clear()
 
     def _stamp(self, *, wait: bool) -> None:
         """Steps that are seen to have ended at the same moment share the time evenly."""

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from longstride.trainer import loss
+from longstride.trainer.model import compute_spec
 from longstride.trainer.model.memory import LayerGroup
+from longstride.trainer.model.precision import Precision
+from longstride.trainer.parallel.sharding import Sharding
 from support.models import (
     assert_close,
     gradients,
@@ -60,6 +63,27 @@ def test_layers_that_keep_different_things_with_weights_and_gradients_in_flight(
     params, wanted = expected("model.layers=3")
     run = jax.jit(functools.partial(loss.loss_and_gradients, config, mesh, remat=remat))
     assert_close(run(params, BATCH, np.uint32([1, 2]))[:2], wanted, 2e-5)
+
+
+@pytest.mark.parametrize("overrides", [("mesh.fsdp=4",), ("mesh.fsdp=2", "mesh.tensor=2")], ids=" ".join)
+def test_the_barriers_and_joined_matmuls_of_a_gpu_change_no_result(monkeypatch, overrides):
+    monkeypatch.setattr(compute_spec, "Precision", lambda dtype, on_cpu: Precision(dtype, on_cpu=False))
+    params, wanted = expected("model.layers=3")
+    assert_close(gradients(*tiny("model.layers=3", "model.remat=dots", *overrides), params, BATCH), wanted, 2e-5)
+
+
+@pytest.mark.parametrize("overrides", [EVERY_AXIS, ("mesh.fsdp=2", "mesh.pipeline=2")], ids=" ".join)
+def test_a_mixed_reduction_gives_the_gradients_to_within_one_rounding(overrides):
+    params, wanted = expected("model.layers=3")
+    config, mesh = tiny("model.layers=3", "optimizer.reduce_dtype=mixed", "train.microbatches=2", *overrides)
+    assert_close(gradients(config, mesh, params, BATCH), wanted, 2**-7)
+
+
+def test_a_mixed_reduction_keeps_parts_that_are_too_small_for_a_sum_in_bfloat16():
+    mesh = tiny("mesh.fsdp=8")[1]
+    sharding, parts = Sharding(mesh.devices.shape, True, "mixed"), np.repeat(np.float32([256, *[1 / 4] * 7]), 8)
+    scatter = jax.shard_map(sharding.scatter_gradient, mesh=mesh, in_specs=jax.P("fsdp"), out_specs=jax.P("fsdp"))
+    assert jax.jit(scatter)(parts).tolist() == [257.75] * 8
 
 
 def test_weights_are_copied_where_fsdp_does_not_divide_them():

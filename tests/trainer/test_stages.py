@@ -33,8 +33,8 @@ def _one_compilation():
     """These jobs differ only in what the host decides, so they can share a step."""
     made, compile_step = [], step_queue.compile_step
 
-    def shared(*arguments):
-        made[:] = made or [compile_step(*arguments)]
+    def shared(*arguments, **named):
+        made[:] = made or [compile_step(*arguments, **named)]
         return made[0]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -23,9 +23,9 @@ def one_compilation():
     """Jobs in one process would each trace the step anew; those whose configs differ only in run.dir share it."""
     made, compile_step = {}, step_queue.compile_step
 
-    def shared(config, mesh, shape):
+    def shared(config, mesh, shape, **named):
         key = (config.model_dump_json(exclude={"run": {"dir"}}), mesh, shape)
-        return made.get(key) or made.setdefault(key, compile_step(config, mesh, shape))
+        return made.get(key) or made.setdefault(key, compile_step(config, mesh, shape, **named))
 
     with pytest.MonkeyPatch.context() as patch, only_devices(2):
         patch.setattr(step_queue, "compile_step", shared)

@@ -22,10 +22,12 @@ def compile_for_cluster(
 ) -> None:
     """Compile the step for the config's `cluster:`, with no GPU, and show each device's memory, traffic and time."""
     from longstride.tools.compile.target import describe_target, load_gpu_compiler
+    from longstride.tools.planner.layouts import refuse_misfit
     from longstride.trainer.run.vocabulary import load_run_config
 
     config = load_run_config(source, overrides or ())
     target = describe_target(config)
+    refuse_misfit(config, target)
     load_gpu_compiler(config)
     from longstride.tools.compile.program import compile_program
 
@@ -42,7 +44,7 @@ def compile_for_cluster(
     if not program.fits:
         raise CheckFailedError(
             f"A device needs {format_bytes(program.total_bytes)}, but can use {format_bytes(target.usable_memory)}.\n"
-            "Try more train.microbatches, model.remat=auto, or a larger mesh.fsdp or mesh.tensor."
+            "`longstride plan --suggest` lists the layouts that fit."
         )
 
 
@@ -53,6 +55,7 @@ def _show(program: "Program") -> None:
     memory = [
         ("State and batch", format_bytes(program.state_bytes)),
         ("Temporaries", format_bytes(program.temporary_bytes)),
+        ("cuDNN's workspace", format_bytes(program.workspace_bytes)),
         ("Total", f"{format_bytes(program.total_bytes)} of {format_bytes(target.usable_memory)} usable"),
         ("Largest array", f"{format_bytes(program.largest_arrays[0].bytes)}, {program.largest_arrays[0]}"),
     ]
@@ -66,28 +69,33 @@ def _show(program: "Program") -> None:
     print()
     estimate, rates = program.estimate, program.estimate.assumed_rates
     kernels = [(kernel.name, f"{kernel.calls:,}", format_bytes(kernel.bytes)) for kernel in estimate.kernels]
-    title = f"Memory traffic outside products and attention: {format_bytes(estimate.bytes_per_token)} a token"
+    title = f"Memory traffic outside matmuls and attention: {format_bytes(estimate.bytes_per_token)} a token"
     print_table(("Kernel and results", "Calls", "Moved"), kernels, title)
     print()
+    domain = f"{format_bytes(rates['link'])}/s among {rates['nvlink_domain']} GPUs"
+    beyond = f", {rates['network'] * 8 / 1e9:,.4g} Gb/s beyond" * (target.devices > rates["nvlink_domain"])
     parts = {
-        "products": ("Products", f"{rates.products / 1e12:,.0f} TFLOP/s; {rates.fp8_products / 1e12:,.0f} in fp8"),
-        "attention": ("Attention", f"{rates.attention / 1e12:,.0f} TFLOP/s"),
-        "memory": ("Other kernels", f"{format_bytes(rates.memory)}/s"),
-        "collectives": ("Waiting for collectives", f"{format_bytes(rates.link)}/s (cluster.link)"),
+        "products": ("Matmuls", f"{rates['products'] / 1e12:,.0f} TFLOP/s; {rates['fp8_products'] / 1e12:,.0f} in fp8"),
+        "attention": ("Attention", f"{rates['attention'] / 1e12:,.0f} TFLOP/s"),
+        "memory": ("Other kernels", f"{format_bytes(rates['memory'])}/s"),
+        "contention": ("Slowed by collectives", ""),
+        "collectives": ("Waiting for collectives", domain + beyond),
+        "host": ("Waiting for the host", f"{estimate.host_waits:,} times"),
     }
     times = [
         (label, f"{estimate.seconds[part]:.3f} s", f"{estimate.seconds[part] / estimate.step_seconds:.1%}", rate)
         for part, (label, rate) in parts.items()
     ]
-    title = f"Estimate, not a measurement: {estimate.step_seconds:.3f} s a step, MFU {estimate.mfu:.1%}"
-    print_table(("Part", "Time", "Share", "Assumed rate"), times, title)
-    if rates.network_axes:
-        rate = f"{format_bytes(rates.network)}/s" if rates.network else "the same rate, which is optimistic"
-        print(f"Between hosts, along {' and '.join(rates.network_axes)}: {rate} (cluster.network)")
+    print_table(("Part", "Time", "Share", "Assumed rate"), times, "Estimate, not a measurement")
+    print(f"{estimate.step_seconds:.3f} s a step, MFU {estimate.mfu:.1%}")
+    print(
+        "From best to worst: {:.3f} to {:.3f} s, MFU {:.1%} to {:.1%}".format(
+            *estimate.step_seconds_range, *estimate.mfu_range
+        )
+    )
     print()
     for group in program.remat:
         print(f"{len(group.layers)} layers keep: {', '.join(['input', *sorted(group.keeps)])}")
     print(f"Recomputed: {program.recomputed:.1%} of the model's FLOPs")
     print(f"Involuntary rematerializations: {program.involuntary_rematerializations}")
-    opaque = ", as an opaque call whose workspace is not counted" if program.attention == "cudnn" else ""
-    print(f"Attention: {program.attention}{opaque}")
+    print(f"Attention: {program.attention}")

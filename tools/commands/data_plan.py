@@ -52,7 +52,7 @@ def plan(
         log.warning(
             f"About {segments['share_of_steps']:.0%} of steps will have a row with more documents than "
             f"model.max_documents ({segments['cap']:,}), by a sample of {segments['rows_sampled']:,} rows. On a GPU, "
-            f"cuDNN's attention runs more than once for such a row. Set model.max_documents={segments['enough']}."
+            f"such a step takes a second, slower program. Set model.max_documents={segments['enough']}."
         )
     recipe.check_epochs(last_step)
 

@@ -20,6 +20,7 @@ from longstride.tools.console import (
 )
 
 if TYPE_CHECKING:
+    from longstride.tools.compile.timeline import StepTime
     from longstride.trainer.config import Config
 
 _SUGGESTIONS = 8
@@ -35,7 +36,7 @@ def plan(
     ] = None,
     ignore_measured: Annotated[bool, typer.Option("--ignore-measured", help="Go by the config alone.")] = False,
     compiled: Annotated[
-        bool, typer.Option("--compile", help="Take the pace from the estimate of `longstride compile`.")
+        bool, typer.Option("--compile", help="Estimate the pace from the compiled step, as `longstride compile` does.")
     ] = False,
     suggest: Annotated[
         bool, typer.Option("--suggest", help="Rank the meshes and microbatches that fit, and print their overrides.")
@@ -55,6 +56,7 @@ def plan(
     from longstride.tools.planner.problems import problems
     from longstride.tools.planner.tables import plan_tables
     from longstride.tools.planner.workload import describe_workload, local_sources
+    from longstride.trainer.parallel.fit import replica_problem
     from longstride.trainer.run.vocabulary import load_run_config
 
     if measured and ignore_measured:
@@ -69,7 +71,9 @@ def plan(
     if suggest:
         _suggest(config, workload.shapes, confirm, as_json)
         return
-    result = make_plan(config, workload, measurements, inputs, _compiled_mfu(config) if compiled else None)
+    result = make_plan(config, workload, measurements, inputs, _compiled(config) if compiled else None)
+    if problem := replica_problem(config, result.machine.axes, workload.shapes):
+        raise InputError(problem)
     warnings = inputs.warnings + problems(config, result)
     if plot:
         from longstride.tools.planner.plot import write_plot
@@ -84,14 +88,14 @@ def plan(
     print(printable("\n".join(f"warning: {warning}" for warning in warnings)) or "Everything fits.")
 
 
-def _compiled_mfu(config: "Config") -> float:
+def _compiled(config: "Config") -> "StepTime":
     from longstride.tools.compile.target import describe_target, load_gpu_compiler
 
     target = describe_target(config)
     load_gpu_compiler(config)
     from longstride.tools.compile.program import compile_program
 
-    return compile_program(config, target).estimate.mfu
+    return compile_program(config, target).estimate
 
 
 def _suggest(config: "Config", shapes: list[tuple[int, int]], confirm: int, as_json: bool) -> None:
@@ -100,8 +104,6 @@ def _suggest(config: "Config", shapes: list[tuple[int, int]], confirm: int, as_j
 
     target, warnings = describe_target(config), []
     found = layouts.suggest(config, target, shapes, max(_SUGGESTIONS, confirm))
-    if target.hosts > 1 and config.cluster.network is None:
-        warnings.append("cluster.network is not set, so hosts are taken to be linked as fast as the GPUs in one.")
     if confirm and not has_gpu_compiler():
         warnings.append("None was compiled. For that, install the extra `compile`.")
     elif confirm:
@@ -116,8 +118,9 @@ def _suggest(config: "Config", shapes: list[tuple[int, int]], confirm: int, as_j
     rows = [
         (
             " ".join(each.overrides[:-1]).replace("mesh.", "").replace("train.", ""),
-            *(f"{each.step_seconds:.3g} s", f"{each.mfu:.1%}", format_bytes(each.memory), f"{each.recomputed:.1%}"),
-            "compiler" if each.compiled else "formula",
+            "{:.3g} s ({:.3g} to {:.3g})".format(each.step_seconds, *each.step_seconds_range),
+            *(f"{each.mfu:.1%}", format_bytes(each.memory), f"{each.recomputed:.1%}"),
+            "compiler" if each.compiled else "sketch",
         )
         for each in found
     ]

@@ -1,20 +1,20 @@
-"""Estimates a compiled step's time, by walking XLA's schedule at assumed rates."""
+"""Estimates a compiled step's time, by playing XLA's schedule on a timeline."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from longstride.tools.compile.collectives import RINGS, launched_by
+from longstride.tools.compile.collectives import launched_by
 from longstride.tools.compile.hlo import Instruction, Module, numbers
 from longstride.tools.compile.rates import Rates
+from longstride.tools.compile.timeline import Timeline
+from longstride.trainer.model.cudnn_limits import WHOLE_ROW, Call
 from longstride.trainer.model.fp8 import CUBLAS_CALL
 from longstride.trainer.model.layer_kinds import visible_scores
 
-ATTENTION_FORWARD, ATTENTION_BACKWARD = "attention_forward", "attention_backward"
-_PARTS = ("products", "attention", "memory", "collectives")
-_ATTENTION_PRODUCTS = {ATTENTION_FORWARD: 2, ATTENTION_BACKWARD: 5}
 _FUSIONS = ("fusion", "fusion-start")
 _COPIES = ("copy", "copy-start", "transpose", "slice", "dynamic-slice")
 
@@ -28,8 +28,22 @@ class Kernel:
     bytes: int
 
 
+class Attention(NamedTuple):
+    """One of cuDNN's calls."""
+
+    call: Call
+    is_backward: bool
+    seen: float
+    """The keys that a query sees on average, if each row is one document."""
+    workspace: int
+
+    @property
+    def flops(self) -> float:
+        return self.call.flops(self.seen, self.is_backward)
+
+
 def memory_traffic(module: Module) -> list[Kernel]:
-    """Of all kernels but products and attention. Those that move the most come first."""
+    """Of all kernels but matmuls and attention. Those that move the most come first."""
     calls: Counter[str] = Counter()
     moved = calls.copy()
     for instruction, times in module.executed():
@@ -49,55 +63,87 @@ def product_flops(module: Module) -> Counter[str]:
     return total
 
 
-def step_seconds(
-    module: Module, mesh: Mapping[str, int], rates: Rates, computation: str | None = None
-) -> dict[str, float]:
-    """By where they go. One stream computes and one communicates, and `collectives` is what the first waits.
+def host_waits(module: Module) -> int:
+    """How often in a step the host has to wait for the GPU, to learn what to launch next."""
+    return sum(times * module.host_waits(instruction) for instruction, times in module.executed())
 
-    A copy that XLA runs asynchronously advances only beside products and attention, which leave the memory idle.
-    """
-    spent = dict.fromkeys(_PARTS, 0.0)
-    free_at, ends = {False: 0.0, True: 0.0}, defaultdict[str, float](float)
+
+def largest_workspace(module: Module) -> int:
+    """Among cuDNN's calls."""
+    return max((found.workspace for each, _ in module.executed() if (found := attention(module, each))), default=0)
+
+
+def play(module: Module, mesh: Mapping[str, int], rates: Rates, computation: str | None = None) -> Timeline:
+    """A copy that XLA runs asynchronously advances only beside matmuls and attention, which leave the memory idle."""
+    timeline, ends = Timeline(), defaultdict[str, float](float)
     copying: dict[str, float] = {}
     for instruction in module.body(computation or module.entry):
         inside = module.body(module.callees(instruction)[0]) if instruction.opcode == "async-start" else [instruction]
         if launched := [each for one in inside for each in launched_by(one, mesh)]:
-            far, is_ring = rates.uses_network(launched[0].axes), launched[0].kind in RINGS
-            seconds = sum(each.bytes_sent for each in launched) / rates.sending(mesh, launched[0].axes, is_ring)
-            free_at[far] = ends[instruction.name] = max(free_at[far], sum(spent.values())) + seconds
+            transfer = rates.transfer(launched[0].kind, sum(c.bytes_sent for c in launched), mesh, launched[0].axes)
+            # XLA gives the collectives within an NVLink domain a stream of their own, if it was asked to.
+            stream = any("DOMAIN_SCALE_UP" in each.attributes for each in (instruction, *inside))
+            ends[instruction.name] = timeline.start(transfer, stream)
         else:
             for callee, times in module.calls(instruction):
-                for part, seconds in step_seconds(module, mesh, rates, callee).items():
-                    spent[part] += times * seconds
-        if not instruction.opcode.endswith("-start"):
+                timeline.repeat(play(module, mesh, rates, callee).spent, times)
+            timeline.wait(timeline.now + module.host_waits(instruction) * rates.host_wait_seconds, "host")
+        moving = rates.traffic_seconds(size) if (size := _bytes_moved(module, instruction)) else 0.0
+        if instruction.opcode.endswith("-start"):
+            copying |= {instruction.name: moving} if moving else {}
+        else:
             awaited = module.operands(instruction)[0] if instruction.opcode.endswith("-done") else instruction
-            spent["collectives"] += max(0.0, ends[awaited.name] - sum(spent.values()))
-            spent["memory"] += copying.pop(awaited.name, 0.0) + _bytes_moved(module, instruction) / rates.memory
-        elif size := _bytes_moved(module, instruction):
-            copying[instruction.name] = size / rates.memory
-        for kind, flops in _flops(module, instruction).items():
-            spent[kind.removeprefix("fp8_")] += (seconds := flops / getattr(rates, kind))
-            for name, left in copying.items():
-                copying[name], seconds = max(0.0, left - seconds), max(0.0, seconds - left)
-    return spent
+            timeline.wait(ends[awaited.name])
+            timeline.compute("memory", copying.pop(awaited.name, 0.0) + moving)
+        part, seconds = _busy(module, instruction, rates)
+        timeline.compute(part, seconds)
+        for name, left in copying.items():
+            copying[name], seconds = max(0.0, left - seconds), max(0.0, seconds - left)
+    return timeline
+
+
+def attention(module: Module, instruction: Instruction) -> Attention | None:
+    if not (found := re.search(r'custom_call_target="\w*\$fmha\w*?(Backward)?"', instruction.attributes)):
+        return None
+    (rows, queries, heads, head_dim), keys = (each.results[0].shape for each in module.operands(instruction)[:2])
+    window, slots = (
+        int(setting[1]) if (setting := re.search(rf"{name}\W+(\d+)", instruction.attributes)) else 0
+        for name in ("sliding_window_length", "max_seg_per_batch")
+    )
+    if "CAUSAL" in instruction.attributes:
+        seen = visible_scores(queries, window) / 2 / queries
+    else:
+        seen = (keys[1] - queries) / 2 if WHOLE_ROW in instruction.attributes else keys[1]
+    call = Call(rows, slots or 1, queries, keys[1], heads, keys[2], head_dim)
+    return Attention(call, bool(found[1]), seen, instruction.results[-1].bytes)
+
+
+def _busy(module: Module, instruction: Instruction, rates: Rates) -> tuple[str, float]:
+    """The time of a matmul or of attention."""
+    if found := attention(module, instruction):
+        return "attention", rates.attention_seconds(found.call, found.seen, found.is_backward)
+    if not (flops := _flops(module, instruction)):
+        return "products", 0.0
+    inner = module.body(module.callees(instruction)[0]) if instruction.opcode in _FUSIONS else [instruction]
+    matmuls = [each for each in inner if _flops(module, each)]
+    size = sum(each.results[0].bytes for matmul in matmuls for each in (matmul, *module.operands(matmul)))
+    return "products", rates.matmul_seconds(flops.total(), size, fp8="fp8_products" in flops)
 
 
 def _flops(module: Module, instruction: Instruction) -> Counter[str]:
     if instruction.opcode in _FUSIONS:
         return sum((_flops(module, inner) for inner in module.body(module.callees(instruction)[0])), Counter())
+    if instruction.opcode not in ("dot", "custom-call"):
+        return Counter()
+    if cudnn := attention(module, instruction):
+        return Counter(attention=round(cudnn.flops))
     found = re.search(r'custom_call_target="(.*?)"', instruction.attributes)
-    target = found[1] if found else instruction.opcode
-    if target in _ATTENTION_PRODUCTS:
-        queries = module.operands(instruction)[0].results[0].shape
-        window = re.search(r"sliding_window_length\W+(\d+)", instruction.attributes)
-        scores = visible_scores(queries[1], int(window[1]) if window else None)
-        return Counter(attention=_ATTENTION_PRODUCTS[target] * math.prod(queries) * scores // queries[1])
-    if target != "dot" and not target.startswith("__cublas"):
+    if found and not found[1].startswith("__cublas"):
         return Counter()
     summed = re.search(r'lhs_contracting_dim\w*(?:":\[|=\{)([^\]}]*)', instruction.attributes)
     left = module.operands(instruction)[0].results[0].shape
     depth = math.prod(left[axis] for axis in numbers(summed[1] if summed else ""))
-    kind = "fp8_products" if target == CUBLAS_CALL else "products"
+    kind = "fp8_products" if found and found[1] == CUBLAS_CALL else "products"
     return Counter({kind: 2 * depth * math.prod(instruction.results[0].shape)})
 
 
@@ -117,6 +163,8 @@ def _bytes_moved(module: Module, instruction: Instruction) -> int:
         for user, place in users[value.name]:
             if user.opcode == "bitcast":
                 total += read(user)
+            elif user.opcode == "convert":
+                total += read(user) * value.bytes // user.bytes
             elif place == 0 and user.opcode in ("slice", "dynamic-slice", "gather"):
                 total += user.bytes
             elif place == 0 and user.opcode in ("dynamic-update-slice", "scatter"):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
@@ -38,11 +38,10 @@ class Instruction:
 
 
 class Module:
-    """`rare` is the scope of loops that a usual step does not enter."""
-
-    def __init__(self, text: str, rare: str | None = None) -> None:
+    def __init__(self, text: str) -> None:
+        self.turns: Mapping[str, int] = {}
+        """How often to expect the loops that depend on the data to run, by the name of their scope."""
         self._bodies: dict[str, dict[str, Instruction]] = {}
-        self._rare = rare
         name = self.entry = ""
         for line in text.splitlines():
             if header := _COMPUTATION.match(line):
@@ -73,13 +72,20 @@ class Module:
             for callee, trips in self.calls(instruction):
                 yield from self.executed(callee, times * trips)
 
+    def host_waits(self, instruction: Instruction) -> int:
+        """The host reads a conditional's choice, and the condition of a loop whose length XLA does not know."""
+        if instruction.opcode == "while" and "known_trip_count" not in instruction.attributes:
+            return self._trips(instruction) + 1
+        return int(instruction.opcode == "conditional")
+
     def arrays_in_memory(self) -> list[Array]:
         """Each distinct shape that a device stores, largest first. What lives only inside a fusion is left out."""
         return sorted({array for instruction, _ in self.executed() for array in instruction.results}, reverse=True)
 
     def _trips(self, loop: Instruction) -> int:
-        if self._rare and re.search(rf'{self._rare}\)*/while"', loop.attributes):
-            return 0
+        for scope, turns in self.turns.items():
+            if re.search(rf'{scope}\)*/while"', loop.attributes):
+                return turns
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return int(known[1])
         # XLA loses the count of some loops that it pipelines. They run from 0 to the bound in their condition.

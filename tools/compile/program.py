@@ -1,6 +1,7 @@
 """Compiles the training step for a target, and says what one device would hold, move and send, and for how long."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from longstride.tools.compile import estimate, hlo
@@ -9,12 +10,13 @@ from longstride.tools.compile.compiler_log import compiler_log, count_rematerial
 from longstride.tools.compile.rates import Rates
 from longstride.tools.compile.stand_in import compile_without_gpu, cudnn_present
 from longstride.tools.compile.target import Target, absent_devices
+from longstride.tools.compile.timeline import StepTime, Timeline
 from longstride.trainer.config import Config
-from longstride.trainer.model import cudnn, experts
-from longstride.trainer.model.compute_spec import training_spec
-from longstride.trainer.model.memory import Remat, StepMemory
-from longstride.trainer.model.size import flops_per_token
+from longstride.trainer.model import expert_tiles
+from longstride.trainer.model.compute_spec import step_memory, training_spec
+from longstride.trainer.model.memory import Remat
 from longstride.trainer.parallel.axes import shown
+from longstride.trainer.parallel.fit import config_shapes, largest_shape
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.step import compile_step, device_bytes
 
@@ -22,14 +24,12 @@ _KERNELS_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Estimate:
-    step_seconds: float
-    mfu: float
+class Estimate(StepTime):
+    host_waits: int
     bytes_per_token: float
-    """Moved outside products and attention."""
-    seconds: dict[str, float]
+    """Moved outside matmuls and attention."""
     kernels: list[estimate.Kernel]
-    assumed_rates: Rates
+    assumed_rates: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Program:
     state_bytes: int
     """The step's arguments and results on one device: the state, and a little for the batch."""
     temporary_bytes: int
+    workspace_bytes: int
+    """Of cuDNN's largest call. It is not in `temporary_bytes`."""
     collectives: list[Collective]
     largest_arrays: list[hlo.Array]
     flops: dict[str, int]
@@ -54,7 +56,7 @@ class Program:
 
     @property
     def total_bytes(self) -> int:
-        return self.state_bytes + self.temporary_bytes
+        return self.state_bytes + self.temporary_bytes + self.workspace_bytes
 
     @property
     def fits(self) -> bool:
@@ -74,6 +76,7 @@ class Program:
             "memory": {
                 "state": self.state_bytes,
                 "temporaries": self.temporary_bytes,
+                "workspace": self.workspace_bytes,
                 "total": self.total_bytes,
                 "usable": self.target.usable_memory,
             },
@@ -86,44 +89,44 @@ class Program:
 
 
 def compile_program(config: Config, target: Target) -> Program:
-    shapes = _shapes(config)
-    shape = max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
+    shapes = config_shapes(config)
+    shape = largest_shape(shapes)
     with compiler_log() as messages, cudnn_present(target):
         mesh = build_mesh(config.mesh, absent_devices(target))
         check_fit(config, mesh, shapes)
         attention = training_spec(config, mesh).attention
-        compiled, remat = compile_step(config, mesh, shape, compile_without_gpu)
+        compile = partial(compile_without_gpu, generation=target.gpu.generation, deterministic=config.xla.deterministic)
+        compiled, remat = compile_step(config, mesh, shape, compile, crowded=False)
     text, (state_bytes, temporary_bytes) = compiled.as_text() or "", device_bytes(compiled)
-    module, dtype = hlo.Module(text, rare=f"({cudnn.OVERFLOW}|{experts.OVERFLOW})"), config.model.compute_dtype
-    rates, tokens = Rates.of(config, target, mesh.shape), shape[0] * shape[1] / mesh.size
-    seconds, kernels = estimate.step_seconds(module, mesh.shape, rates), estimate.memory_traffic(module)
+    module, memory = hlo.Module(text), step_memory(config, mesh, shape)
+
+    def play(rates: Rates) -> Timeline:
+        module.turns = expert_tiles.expected_turns(config.model.experts, memory, rates.expert_spread)
+        return estimate.play(module, mesh.shape, rates)
+
+    time, rates = StepTime.of(config, target, shape, play), Rates(config, target)
+    module.turns = expert_tiles.expected_turns(config.model.experts, memory, rates.expert_spread)
+    kernels, workspace = estimate.memory_traffic(module), estimate.largest_workspace(module)
     return Program(
         target=target,
         mesh=shown(mesh.shape),
         shape=shape,
         attention=attention,
         remat=remat,
-        recomputed=StepMemory(config, mesh.shape, shape).recomputed(remat),
+        recomputed=memory.recomputed(remat),
         state_bytes=state_bytes,
-        temporary_bytes=temporary_bytes,
+        temporary_bytes=temporary_bytes - workspace,
+        workspace_bytes=workspace,
         collectives=collectives(module, mesh.shape),
         largest_arrays=module.arrays_in_memory()[:5],
         flops=dict(estimate.product_flops(module)),
         estimate=Estimate(
-            step_seconds=sum(seconds.values()),
-            mfu=tokens * flops_per_token(config.model, shape[1]) / sum(seconds.values()) / target.gpu.peak(dtype),
-            bytes_per_token=sum(kernel.bytes for kernel in kernels) / tokens,
-            seconds=seconds,
+            **vars(time),
+            host_waits=estimate.host_waits(module),
+            bytes_per_token=sum(kernel.bytes for kernel in kernels) * mesh.size / (shape[0] * shape[1]),
             kernels=kernels[:_KERNELS_SHOWN],
-            assumed_rates=rates,
+            assumed_rates=rates.to_json(shape[1], config.model.head_dim),
         ),
         involuntary_rematerializations=count_rematerializations(messages),
         text=text,
     )
-
-
-def _shapes(config: Config) -> list[tuple[int, int]]:
-    shapes = [(config.train.batch_size, config.data.seq_len)]
-    for phase in config.data.phases:
-        shapes.append((phase.batch_size or shapes[-1][0], phase.seq_len or shapes[-1][1]))
-    return shapes

@@ -1,10 +1,11 @@
 """Compiles a step that calls cuDNN, which needs a driver even to compile, without one.
 
 The step is traced and lowered exactly as on a GPU. Then cuDNN's calls are given a name that XLA does not know, so it
-leaves them opaque, with their real operands, results and layouts. Only cuDNN's own workspace is missing.
+leaves them opaque, with their real operands, results and layouts, and the workspace that cuDNN would ask for.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -12,9 +13,9 @@ from unittest import mock
 import jax
 from jax.extend.mlir import ir
 
-from longstride.tools.compile.estimate import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from longstride.tools.compile.target import CUDNN_VERSION, Target
 from longstride.trainer.model import cudnn
+from longstride.trainer.model.cudnn_limits import Call
 
 
 @contextlib.contextmanager
@@ -29,17 +30,26 @@ def cudnn_present(target: Target) -> Iterator[None]:
         yield
 
 
-def compile_without_gpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    def rename(operation: Any) -> Any:
-        if operation.name == "stablehlo.custom_call":
-            name = operation.attributes["call_target_name"].value
-            if name.startswith("__cudnn$fmha"):
-                opaque = ATTENTION_BACKWARD if name.endswith("Backward") else ATTENTION_FORWARD
-                operation.attributes["call_target_name"] = ir.StringAttr.get(opaque, operation.context)
+def compile_without_gpu(lowered: jax.stages.Lowered, *, generation: int, deterministic: bool) -> jax.stages.Compiled:
+    def make_opaque(operation: Any) -> Any:
+        name = operation.attributes["call_target_name"].value if operation.name == "stablehlo.custom_call" else ""
+        if name.startswith("__cudnn$fmha"):
+            operation.attributes["call_target_name"] = ir.StringAttr.get(name.replace("__cudnn", "absent"))
+            if name.endswith("Backward"):
+                workspace = operation.results[-1]
+                size = _call(operation).workspace(generation, deterministic)
+                workspace.set_type(ir.RankedTensorType.get([size], workspace.type.element_type))
         return ir.WalkResult.ADVANCE
 
     module: Any = lowered.compiler_ir("stablehlo")
-    module.operation.walk(rename)
+    with module.context, ir.Location.unknown():
+        module.operation.walk(make_opaque)
     # Autotuning would run kernels.
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_mock_custom_calls": True}
     return lowered.compile(options)
+
+
+def _call(operation: Any) -> Call:
+    (rows, queries, heads, head_dim), (_, keys, kv_heads, _) = (operation.operands[n].type.shape for n in (0, 1))
+    (slots,) = re.findall(r"max_seg_per_batch\W+(\d+)", operation.attributes["backend_config"].value)
+    return Call(rows, int(slots), queries, keys, heads, kv_heads, head_dim)

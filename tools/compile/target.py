@@ -10,14 +10,14 @@ from longstride.data.base.errors import InputError, missing_extra
 from longstride.tools.compile.compiler_log import compiler_log
 from longstride.trainer.config import Config
 from longstride.trainer.parallel.cpu_only import stay_on_cpu
-from longstride.trainer.parallel.gpu_flags import gpu_flags
+from longstride.trainer.parallel.gpu_flags import gpu_flags, network_flags
 from longstride.trainer.parallel.gpu_specs import GPUS, Gpu, find_gpu
 from longstride.trainer.parallel.install import check_install
 from longstride.trainer.parallel.setup import ask_for_gpu_memory, gpu_memory_fraction, set_xla_flags
 
 MAX_DEVICES = 2**17
-CUDNN_VERSION = (9, 10)
-_USUAL_GPU, _USUAL_HOST = "H100", 8
+CUDNN_VERSION = (9, 25)
+_USUAL_GPU = "H100"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Target:
         return self.hosts * self.gpus_per_host
 
     @property
+    def nvlink_domain(self) -> int:
+        """A host's GPUs, or on NVL72 racks the most that the job can take of each rack, as evenly as it must."""
+        hosts = (n for n in range(1, self.gpu.rack // self.gpus_per_host + 1) if self.hosts % n == 0)
+        return max(hosts, default=1) * self.gpus_per_host
+
+    @property
     def usable_memory(self) -> int:
         """The share that `train` lets XLA take. The rest is for NCCL and the driver."""
         return int(self.memory * gpu_memory_fraction())
@@ -43,7 +49,7 @@ def describe_target(config: Config) -> Target:
     gpu = find_gpu(cluster.gpu or _USUAL_GPU)
     if gpu is None:
         raise InputError(f"cluster.gpu: {cluster.gpu!r} is not one of {', '.join(GPUS)}.")
-    per_host = cluster.gpus_per_host or _USUAL_HOST
+    per_host = cluster.gpus_per_host or gpu.in_a_host
     hosts = cluster.hosts or math.ceil(config.mesh.least_devices / per_host)
     if hosts * per_host > MAX_DEVICES:
         raise InputError(f"This compiles for at most {MAX_DEVICES:,} devices, not {hosts * per_host:,}.")
@@ -61,7 +67,7 @@ def load_gpu_compiler(config: Config) -> None:
         raise missing_extra("XLA's GPU compiler (Linux only; no GPU is needed)", "compile")
     stay_on_cpu()
     ask_for_gpu_memory()
-    set_xla_flags(gpu_flags(config.xla), config.xla)
+    set_xla_flags(gpu_flags(config.xla) + network_flags(config), config.xla)
     with compiler_log():
         importlib.import_module("jax").devices()
 
@@ -69,7 +75,8 @@ def load_gpu_compiler(config: Config) -> None:
 def absent_devices(target: Target) -> list[Any]:
     from jax.experimental import topologies
 
-    shape = f"1x{target.hosts}x{target.gpus_per_host}"
+    domain = target.nvlink_domain
+    shape = f"{target.devices // domain}x{domain // target.gpus_per_host}x{target.gpus_per_host}"
     topology = topologies.get_topology_desc("cluster", "cuda", target_config=_description(target), topology=shape)
     return list(topology.devices)
 

@@ -27,6 +27,7 @@ from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.model.memory import estimate_memory
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.parallel.fit import fit_problems
+from longstride.trainer.parallel.gpu_specs import find_gpu
 from longstride.trainer.parallel.mesh import build_mesh
 from longstride.trainer.parallel.prefetch import local_rows
 
@@ -85,7 +86,8 @@ class Acceptance:
         """The memory of a step is an estimate, so only a state and gradients that cannot fit are a failure."""
         shapes, found = self._plan.workload.shapes, self._figures()
         sizes = self._config.mesh.sizes(found.devices)
-        memory = estimate_memory(self._config, sizes, shapes, found.device_memory)
+        generation = gpu.generation if (gpu := find_gpu(found.device_kind)) else None
+        memory = estimate_memory(self._config, sizes, shapes, found.device_memory, generation)
         failures, available = fit_problems(self._config, sizes, shapes), memory.available or 0
         if memory.state + memory.gradients > available:
             failures.append(f"The state and its gradients alone need {format_bytes(memory.state + memory.gradients)}.")

@@ -1,9 +1,10 @@
 """The cluster that a plan is for: as the config states it, as it was found, or the least that the mesh needs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from longstride.data.base.errors import InputError
+from longstride.tools.compile.target import Target
 from longstride.tools.planner.inputs import Inputs
 from longstride.tools.planner.measured import Measurements, first
 from longstride.trainer.config import Config
@@ -28,6 +29,14 @@ class Machine:
     device_memory: float | None
     peak_flops: float | None
     hourly_cost: float
+
+    @property
+    def target(self) -> Target | None:
+        """For an estimate of the pace, which needs a GPU that others have measured."""
+        if (gpu := find_gpu(self.gpu)) is None:
+            return None
+        gpu = replace(gpu, half_flops=self.peak_flops or 0, float32_flops=self.peak_flops or 0)
+        return Target(gpu, self.hosts, max(1, self.devices // self.hosts), int(self.device_memory or gpu.memory))
 
 
 def same_device(one: str, other: str) -> bool:
@@ -59,7 +68,7 @@ def describe_machine(config: Config, measurements: Measurements, inputs: Inputs)
         stated=(cluster.gpu, "cluster.gpu"),
         default=(DEFAULT_GPU, "default"),
     )
-    hosts, devices = _count(config, measurements, inputs)
+    hosts, devices = _count(config, name, measurements, inputs)
     memory, peak = _ratings(config, name, measurements, inputs)
     default_price = (0.0, "no GPU") if name == "cpu" else (DEFAULT_PRICE, "default")
     price = inputs.choose(
@@ -70,27 +79,26 @@ def describe_machine(config: Config, measurements: Measurements, inputs: Inputs)
     except InputError as error:
         inputs.warnings.append(f"{str(error).splitlines()[0]} The figures are for fsdp={devices}.")
         axes = MeshConfig().sizes(devices)
+    mesh = axes["data"], axes["fsdp"], axes["tensor"]
+    machine = Machine(name, hosts, devices, mesh, axes, memory, peak, price * devices)
     inputs.warnings += [
-        f"mesh.{axis} ({axes[axis]}) spans hosts, so each layer's products wait for the network."
-        for axis in across_hosts(axes, devices // hosts)
+        f"mesh.{axis} ({axes[axis]}) spans hosts, so each layer's matmuls wait for the network."
+        for axis in across_hosts(axes, machine.target.nvlink_domain if machine.target else devices // hosts)
         if axis in ("expert", "context", "tensor")
     ]
-    return Machine(
-        name, hosts, devices, (axes["data"], axes["fsdp"], axes["tensor"]), axes, memory, peak, price * devices
-    )
+    return machine
 
 
-def _count(config: Config, measurements: Measurements, inputs: Inputs) -> tuple[int, int]:
+def _count(config: Config, name: str, measurements: Measurements, inputs: Inputs) -> tuple[int, int]:
     """Hosts and devices."""
     cluster, least = config.cluster, config.mesh.least_devices
+    in_a_host = gpu.in_a_host if (gpu := find_gpu(name)) else DEFAULT_GPUS_PER_HOST
     found = first(measurements, "devices")
     if found and not cluster.hosts and not cluster.gpus_per_host and found[0] % least == 0:
         devices = inputs.measured("Devices", "count", int(found[0]), found[1])
-        usual = (math.ceil(devices / DEFAULT_GPUS_PER_HOST), f"{DEFAULT_GPUS_PER_HOST} devices a host")
+        usual = (math.ceil(devices / in_a_host), f"{in_a_host} devices a host")
         return int(inputs.choose("Hosts", "count", measured=first(measurements, "hosts"), default=usual)), devices
-    usual = (
-        (DEFAULT_GPUS_PER_HOST, "default") if cluster.hosts else (math.gcd(least, DEFAULT_GPUS_PER_HOST), "the mesh")
-    )
+    usual = (in_a_host, "default") if cluster.hosts else (math.gcd(least, in_a_host), "the mesh")
     per_host = inputs.choose(
         "GPUs a host", "count", stated=(cluster.gpus_per_host, "cluster.gpus_per_host"), default=usual
     )

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, Pos
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.trainer.checkpoint.cadence import DOCTOR_FILE
-from longstride.trainer.config.loader import load_saved_config
+from longstride.trainer.config.foreign import saved_config
 from longstride.trainer.metrics.events import Record, read_events, read_records
 from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.model.size import flops_per_token
@@ -120,7 +120,7 @@ def read_run(run_dir: Path) -> Figures | None:
 
 def _model_flops(run_dir: Path, steps: Iterable[Record]) -> float | None:
     """A second, over all devices. Each step counts at its own length, which a later phase may have changed."""
-    config, saved = load_saved_config(run_dir / CONFIG_FILE), read_recipe(run_dir)
+    config, saved = saved_config(run_dir / CONFIG_FILE), read_recipe(run_dir)
     rates = [
         rate * flops_per_token(config.model, saved[1].shape(step["step"])[1] if saved else config.data.seq_len)
         for step in steps

@@ -3,12 +3,14 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from longstride.tools.compile.timeline import StepTime
 from longstride.tools.planner.inputs import Input, Inputs
 from longstride.tools.planner.machine import Machine, describe_machine, on_this_gpu
 from longstride.tools.planner.measured import Measurements
 from longstride.tools.planner.saving import Saving, Store, choose_save_times, compare_saving, local_bytes
 from longstride.tools.planner.storage import CUSTOMARY_BYTES, Footprint, Reading, plan_footprint, plan_reading
-from longstride.tools.planner.timing import DAY, Timing, choose_timing
+from longstride.tools.planner.timing import DAY, Timing, choose_timing, training_time_within
+from longstride.tools.planner.waste import SaveTimes
 from longstride.tools.planner.workload import Workload
 from longstride.trainer.config import Config
 from longstride.trainer.model.memory import Memory, checkpoint_bytes, estimate_memory
@@ -29,7 +31,11 @@ class Compute:
     tokens_per_second: float
     device_flops_for_deadline: float | None
     """By 6ND, with no downtime."""
+    mfu_for_deadline: float | None
+    """With the saves and the failures."""
     days: float
+    days_range: tuple[float, ...] | None
+    """From best to worst, if the pace is an estimate."""
     cost: float
     customary_state_bytes: int
     """A customary checkpoint and bfloat16 gradients."""
@@ -59,14 +65,15 @@ class Plan:
 
 
 def make_plan(
-    config: Config, workload: Workload, measurements: Measurements, inputs: Inputs, compiled_mfu: float | None = None
+    config: Config, workload: Workload, measurements: Measurements, inputs: Inputs, compiled: StepTime | None = None
 ) -> Plan:
     measurements = on_this_gpu(config, measurements, inputs)
     machine = describe_machine(config, measurements, inputs)
     parameters, size = parameter_count(config.model), checkpoint_bytes(config)
     store, times = choose_save_times(config, workload, machine, size, measurements, inputs)
-    timing = choose_timing(config, workload, machine, times, measurements, inputs, compiled_mfu)
-    compute = _compute(config, parameters, workload, machine, timing)
+    timing = choose_timing(config, workload, machine, times, measurements, inputs, compiled)
+    compute = _compute(config, parameters, workload, machine, timing, times)
+    generation = machine.target.gpu.generation if machine.target else None
     return Plan(
         parameters=parameters,
         active_parameters=active_parameter_count(config.model),
@@ -75,7 +82,7 @@ def make_plan(
         store=store,
         timing=timing,
         compute=compute,
-        memory=estimate_memory(config, machine.axes, workload.shapes, machine.device_memory),
+        memory=estimate_memory(config, machine.axes, workload.shapes, machine.device_memory, generation),
         reading=plan_reading(config, workload, timing, machine.hosts, size),
         ours=plan_footprint(config, workload, timing, size, store.write_rate),
         customary=plan_footprint(config, workload, timing, CUSTOMARY_BYTES * parameters, store.write_rate),
@@ -85,9 +92,12 @@ def make_plan(
     )
 
 
-def _compute(config: Config, parameters: int, workload: Workload, machine: Machine, timing: Timing) -> Compute:
+def _compute(
+    config: Config, parameters: int, workload: Workload, machine: Machine, timing: Timing, times: SaveTimes
+) -> Compute:
     deadline, flops_6nd = config.cluster.deadline, 6.0 * active_parameter_count(config.model) * workload.tokens
     device_flops = workload.flops / machine.devices / timing.training_seconds
+    within = deadline and training_time_within(deadline, config, workload, times)
     return Compute(
         tokens_per_parameter=workload.tokens / parameters,
         flops_6nd=flops_6nd,
@@ -96,7 +106,11 @@ def _compute(config: Config, parameters: int, workload: Workload, machine: Machi
         mfu=machine.peak_flops and device_flops / machine.peak_flops,
         tokens_per_second=workload.tokens / timing.training_seconds,
         device_flops_for_deadline=deadline and flops_6nd / machine.devices / deadline,
+        mfu_for_deadline=within
+        and machine.peak_flops
+        and workload.flops / machine.devices / within / machine.peak_flops,
         days=timing.wall_seconds / DAY,
+        days_range=timing.wall_seconds_range and tuple(seconds / DAY for seconds in timing.wall_seconds_range),
         cost=machine.hourly_cost * timing.wall_seconds / 3600,
         customary_state_bytes=_CUSTOMARY_STATE_BYTES * parameters,
     )

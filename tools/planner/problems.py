@@ -5,20 +5,23 @@ from collections.abc import Iterator
 from longstride.data.base.units import format_bytes, format_seconds
 from longstride.tools.planner.figures import format_dollars, format_rate, format_share
 from longstride.tools.planner.plan import Plan
+from longstride.tools.planner.remedies import Remedies
 from longstride.tools.planner.timing import DAY
 from longstride.tools.planner.waste import MAX_SLOWDOWN
 from longstride.trainer.config import Config
 from longstride.trainer.parallel.fit import fit_problems
 
-_BEST_PUBLISHED_MFU = 0.5
+_BEST_PUBLISHED_MFU = 0.56
 _WASTE_WORTH_MENDING = 0.02
 
 
 def problems(config: Config, plan: Plan) -> list[str]:
+    misfits = [*fit_problems(config, plan.machine.axes, plan.workload.shapes), *_memory(plan)]
+    remedies = Remedies(config, plan)
     return [
-        *fit_problems(config, plan.machine.axes, plan.workload.shapes),
-        *_memory(plan),
-        *_time(config, plan),
+        *misfits,
+        *remedies.better_layout(fits=not misfits),
+        *_time(config, plan, remedies),
         *_space(config, plan),
         *_rates(config, plan),
         *_saves(config, plan),
@@ -39,17 +42,21 @@ def _memory(plan: Plan) -> Iterator[str]:
         )
 
 
-def _time(config: Config, plan: Plan) -> Iterator[str]:
-    deadline, mfu = config.cluster.deadline, plan.compute.mfu
-    if deadline and plan.timing.wall_seconds > deadline:
+def _time(config: Config, plan: Plan, remedies: Remedies) -> Iterator[str]:
+    deadline, timing, mfu = config.cluster.deadline, plan.timing, plan.compute.mfu
+    slowest = max(timing.wall_seconds_range or [timing.wall_seconds])
+    if deadline and timing.wall_seconds > deadline:
         yield (
-            f"The run takes {format_seconds(plan.timing.wall_seconds)}, "
-            f"which is past cluster.deadline ({format_seconds(deadline)})."
+            f"The run takes {format_seconds(timing.wall_seconds)}, so it misses cluster.deadline "
+            f"({format_seconds(deadline)}). {remedies.for_the_deadline()}"
         )
-    if mfu and mfu > 1:
-        yield f"This pace is {mfu:,.1f} times the devices' peak rate. It needs more devices or more time."
-    elif mfu and mfu > _BEST_PUBLISHED_MFU:
-        yield f"This pace needs an MFU of {format_share(mfu)}. Large runs seldom pass {_BEST_PUBLISHED_MFU:.0%}."
+    elif deadline and slowest > deadline:
+        yield (
+            f"At the slow end of the estimate the run takes {format_seconds(slowest)}, which is past cluster.deadline "
+            f"({format_seconds(deadline)})."
+        )
+    if mfu and config.cluster.mfu and not timing.wall_seconds_range and mfu > _BEST_PUBLISHED_MFU:
+        yield f"This pace is an MFU of {format_share(mfu)}. Large runs seldom pass {_BEST_PUBLISHED_MFU:.0%}."
 
 
 def _space(config: Config, plan: Plan) -> Iterator[str]:

@@ -20,8 +20,6 @@ STORE_FACTORS = (2, 4, 10)
 _COPY_RATE = 10e9
 """From a device to its host."""
 _SAVE_OVERHEAD = 1.0
-_NETWORK_RATE = 50e9
-"""Of a GPU with a 400 Gb/s link."""
 _HOST_RATE = 1e9
 """At which a process writes its local folder, or reads it."""
 _LOST_WITH_ONE_COPY = 0.5
@@ -118,12 +116,12 @@ def choose_save_times(
 def _choose_local_times(config: Config, machine: Machine, size: int, timed: Measurements, inputs: Inputs) -> LocalTimes:
     local, each = config.checkpoint.local, size / machine.devices
     held = local_bytes(config, machine, size) / machine.devices
-    copied = held / _COPY_RATE + (held - each) / (config.cluster.network or _NETWORK_RATE)
+    copied = held / _COPY_RATE + (held - each) / config.cluster.network
     stall = inputs.choose(
         "Stall of a local save",
         "seconds",
         measured=first(timed, "local_stall_seconds"),
-        default=(copied, "default: a copy at 10 GB/s a device, and one to a peer at cluster.network or 50 GB/s"),
+        default=(copied, "default: a copy at 10 GB/s a device, and one to a peer at cluster.network"),
     )
     restore = inputs.choose(
         "Local restore",

@@ -73,11 +73,15 @@ def _compute(config: Config, plan: Plan) -> Table:
     if config.cluster.deadline and compute.device_flops_for_deadline:
         name = f"Each, for {format_seconds(config.cluster.deadline)} by 6ND with no downtime"
         rows.append([name, format_flop_rate(compute.device_flops_for_deadline)])
+    if compute.mfu_for_deadline:
+        rows.append(["MFU that just meets the deadline", format_share(compute.mfu_for_deadline)])
+    ends = " to ".join(map(format_seconds, timing.wall_seconds_range or ()))
+    spread = ends and f", estimated: from {ends}"
     rows += [
         ["Each, while training", format_flop_rate(compute.device_flops) + mfu],
         ["Speed", f"{format_count(compute.tokens_per_second)} tokens/s, {format_seconds(timing.step_seconds)} a step"],
         ["Time without saves and failures", format_seconds(timing.training_seconds)],
-        ["Time with them", format_seconds(timing.wall_seconds)],
+        ["Time with them", format_seconds(timing.wall_seconds) + spread],
         ["Cost", f"{format_dollars(compute.cost)}, at {format_dollars(machine.hourly_cost)} an hour"],
     ]
     return Table("Compute", ["", ""], rows)
@@ -93,7 +97,8 @@ def _memory(plan: Plan) -> Table:
         ["Cast and gathered weights", format_bytes(memory.gathered_weights)],
         ["Activations", format_bytes(memory.activations)],
         ["Logits", format_bytes(memory.logits)],
-        ["In all", format_bytes(memory.total) + verdict],
+        ["cuDNN's workspace", format_bytes(memory.workspace)],
+        ["At its peak", format_bytes(memory.total) + verdict],
         ["In a host's memory during a save", format_bytes(plan.ours.checkpoint_bytes / plan.machine.hosts)],
         *(
             [["In a host's local tier, at most", format_bytes(plan.local_bytes_per_host)]]
@@ -133,7 +138,7 @@ def _checkpoints(config: Config, plan: Plan) -> Table:
         row("One checkpoint", lambda f: format_bytes(f.checkpoint_bytes)),
         row(f"{ours.copies:,} at once, with the one being written", lambda f: format_bytes(f.kept)),
         row("With a quarter more", lambda f: format_bytes(f.with_headroom)),
-        row(f"Workspace with the corpus{bought}", lambda f: format_bytes(f.workspace)),
+        row(f"Shared store, with the corpus{bought}", lambda f: format_bytes(f.workspace)),
         row(f"Archive of {ours.archive_copies:,}{side_files}", lambda f: format_bytes(f.archive)),
         row(f"To write in {format_seconds(config.cluster.targets.write)}", lambda f: format_rate(f.needed_rate)),
         row("Acceptance target", lambda f: format_rate(f.target_rate)),

@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from longstride.data.base.units import Span
+from longstride.tools.compile.timeline import StepTime
 from longstride.tools.planner.inputs import Inputs
+from longstride.tools.planner.layouts import step_time
 from longstride.tools.planner.machine import Machine
 from longstride.tools.planner.measured import Measurements, first
 from longstride.tools.planner.waste import SaveModel, SaveTimes
@@ -14,6 +18,7 @@ from longstride.trainer.model.weight_groups import muon_flops
 
 DAY = 86400.0
 DEFAULT_MFU = 0.4
+"""For a device whose kernels we have no measurements of."""
 SHORTEST_DEFAULT_STEP = 0.05
 """A small model does not reach the default MFU, since its step is mostly overhead."""
 
@@ -29,6 +34,8 @@ class Timing:
     saves_a_day: float
     wall_seconds: float
     local_interval: float | None
+    wall_seconds_range: tuple[float, float] | None = None
+    """From best to worst, if the pace is an estimate."""
 
 
 def choose_timing(
@@ -38,10 +45,9 @@ def choose_timing(
     saving: SaveTimes,
     measurements: Measurements,
     inputs: Inputs,
-    compiled_mfu: float | None,
+    compiled: StepTime | None,
 ) -> Timing:
-    """At a measured pace, else at the estimate of `compile`, else at the stated MFU,
-    else just within the deadline, else at a usual pace."""
+    """At a measured pace, else at `compile`'s estimate, else at the stated MFU, else at our own estimate."""
     cluster, flops = config.cluster, workload.flops / machine.devices
     peak, muon = machine.peak_flops, muon_flops(config, machine.devices)
 
@@ -51,17 +57,31 @@ def choose_timing(
         extra = muon and inputs.assumed("Muon's time in a step", "seconds", muon / rate, "its FLOPs at that MFU")
         return flops / rate + workload.steps * extra
 
+    def estimated(seconds: list[float], origin: str) -> Timing:
+        """`seconds` of training at the likely, the best and the worst rates."""
+        if machine.target and machine.devices > machine.target.nvlink_domain:
+            inputs.assumed("Network, for each GPU", "bytes/s", cluster.network, "cluster.network")
+        inputs.assumed("MFU", "share", flops / (peak or math.inf) / seconds[0], origin)
+        likely, best, worst = (time_run(config, workload, saving, each) for each in seconds)
+        return replace(likely, wall_seconds_range=(best.wall_seconds, worst.wall_seconds))
+
     if measured := first(measurements, "model_flops"):
         seconds = flops / measured[0]
         inputs.choose(
             "Pace of a device", "flop/s", measured=measured, stated=(cluster.mfu, "cluster.mfu"), default=measured
         )
-    elif compiled_mfu and peak:
-        seconds = flops / peak / inputs.assumed("MFU", "share", compiled_mfu, "the estimate of longstride compile")
+    elif compiled and peak:
+        seconds_at = [flops / peak / mfu for mfu in (compiled.mfu, *compiled.mfu_range)]
+        return estimated(seconds_at, "the estimate of longstride compile")
     elif cluster.mfu and peak:
         seconds = at_mfu(cluster.mfu, "cluster.mfu")
-    elif cluster.deadline:
-        seconds = _training_time_within(cluster.deadline, config, workload, saving)
+    elif target := machine.target:
+        times = [step_time(config, target, machine.axes, shape) for shape in workload.shapes]
+        steps = np.array(workload.steps_by_shape, float)
+        seconds_at = (steps @ [(time.step_seconds, *time.step_seconds_range) for time in times]).tolist()
+        return estimated(seconds_at, "estimated from published rates; or set cluster.mfu")
+    elif cluster.deadline and not cluster.gpu_tflops:  # Nothing says how fast this device trains.
+        seconds = training_time_within(cluster.deadline, config, workload, saving)
         inputs.assumed("Pace of a device", "flop/s", flops / seconds, "just meets cluster.deadline; or set cluster.mfu")
     elif peak and flops / peak / DEFAULT_MFU >= SHORTEST_DEFAULT_STEP * workload.steps:
         seconds = at_mfu(DEFAULT_MFU, "default; set cluster.mfu")
@@ -99,7 +119,7 @@ def count_saves(saving: SaveModel, interval: float, training_seconds: float) -> 
     return saves, min(saves, DAY / max(interval, saving.busy))
 
 
-def _training_time_within(deadline: float, config: Config, workload: Workload, saving: SaveTimes) -> float:
+def training_time_within(deadline: float, config: Config, workload: Workload, saving: SaveTimes) -> float:
     """By bisection, since an interval in steps or tokens makes the waste depend on the pace."""
     low, high = deadline * 1e-6, deadline
     for _ in range(60):

@@ -28,6 +28,7 @@ class Workload:
     flops: float
     shapes: list[tuple[int, int]]
     """Each (batch size, seq_len) that occurs."""
+    steps_by_shape: list[int]
     corpus_tokens: int
     corpus_bytes: int
     bytes_read: int
@@ -75,7 +76,9 @@ def describe_workload(config: Config, opened: Mapping[str, Source], inputs: Inpu
         for settings, count in stretches
     )
     shapes = sorted({(settings.batch_size, settings.seq_len) for settings, _ in stretches})
-    return Workload(steps, recipe.tokens_after(steps), float(flops), shapes, corpus_tokens, corpus_bytes, bytes_read)
+    counts = [sum(n for each, n in stretches if (each.batch_size, each.seq_len) == shape) for shape in shapes]
+    sizes = corpus_tokens, corpus_bytes, bytes_read
+    return Workload(steps, recipe.tokens_after(steps), float(flops), shapes, counts, *sizes)
 
 
 def _size(

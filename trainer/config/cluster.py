@@ -5,20 +5,29 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from longstride.data.base.schema import Bytes, Positive, Seconds, Section
+from longstride.data.base.schema import Bytes, Positive, Seconds, Section, Size
 from longstride.data.base.units import parse_bytes
 
-# A small b is refused, since `100 Gb/s` means bits to the people who sell networks.
-_RATE = re.compile(r"(.+B) */ *s")
+_RATE = re.compile(r"(.+?)(B */ *s|Bps)|(.+?)(?:b(?:it)? */ *s|bps)")
 
 
-def _rate(value: Any) -> int:
-    if not (match := _RATE.fullmatch(str(value).strip())):
-        raise ValueError(f"{str(value)[:80]!r} is not a rate in bytes a second. Write it like 500 MB/s or 40 GB/s")
-    return parse_bytes(match[1])
+def _rate(value: Any, bits: bool = False) -> int:
+    """A small b means bits. It is taken only for a network, which is sold that way, and is likely a slip elsewhere."""
+    match = _RATE.fullmatch(str(value).strip())
+    if match and match[1]:
+        return parse_bytes(f"{match[1]}B")
+    if match and bits:
+        return parse_bytes(f"{match[3]}B") // 8
+    kinds = "bits or bytes a second. Write it like 400 Gb/s or 50 GB/s" if bits else _BYTES_ONLY
+    raise ValueError(f"{str(value)[:80]!r} is not a rate in {kinds}")
 
 
-Rate = Annotated[int, Field(ge=1), BeforeValidator(_rate), PlainSerializer(lambda n: f"{n} B/s", return_type=str)]
+_BYTES_ONLY = "bytes a second. Write it like 500 MB/s or 40 GB/s"
+_AS_TEXT = PlainSerializer(lambda n: f"{n} B/s", return_type=str)
+Rate = Annotated[int, Field(ge=1), BeforeValidator(_rate), _AS_TEXT]
+NetworkRate = Annotated[
+    int, Field(ge=1), BeforeValidator(lambda text: _rate("400 Gb/s" if text is None else text, bits=True)), _AS_TEXT
+]
 Duration = Annotated[Seconds, Field(ge=0.001)]
 
 
@@ -29,7 +38,7 @@ class FailureRecord(Section):
     """Unplanned stops."""
     time: Duration
     """In which they were counted."""
-    gpus: Positive | None = None
+    gpus: Size | None = None
     """This cluster's own number, if unset."""
 
 
@@ -64,20 +73,20 @@ class ClusterConfig(Section):
     """With `gpu_tflops`, describes a GPU that is not in the table, or corrects one that is."""
     gpu_tflops: float | None = Field(default=None, ge=1e-6, le=1e9)
     """Its peak rate in the compute dtype."""
-    hosts: Positive | None = None
+    hosts: Size | None = None
     """By default the measured number, or the fewest that the mesh needs."""
     gpus_per_host: Positive | None = None
-    """By default 8. With no `hosts` either, `plan` takes fewer for a small mesh."""
+    """By default 8, or 4 in an NVL72 rack. With no `hosts` either, `plan` takes fewer for a small mesh."""
     link: Rate | None = None
-    """At which one GPU sends to others in a collective, for `compile`'s estimate. By default, most of its NVLink's."""
-    network: Rate | None = None
-    """The same for a collective that spans hosts. If it is unset, the estimate uses `link` for those too."""
+    """At which a GPU sends within its NVLink domain. By default, what others have measured for that GPU."""
+    network: NetworkRate = Field(default=None, validate_default=True)
+    """Of each GPU's port between hosts, in bits or bytes a second. By default 400 Gb/s."""
     price: float | None = Field(default=None, ge=0, le=1e9)
     """Dollars for a GPU-hour."""
     mfu: float | None = Field(default=None, ge=1e-6, le=1)
-    """The pace that a plan assumes."""
+    """The pace that a plan assumes, in place of its own estimate."""
     deadline: Duration | None = None
-    """How long the whole run may take. With no `mfu`, the plan says what that needs."""
+    """How long the whole run may take. The plan says if it does not, and what would cure that."""
     failures: FailureRecord | None = None
     detection: Seconds | None = None
     """From a failure until it is noticed. By default `launch.heartbeat_timeout`."""

@@ -22,6 +22,8 @@ from longstride.trainer.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 
 MAX_EXTENDS = 16
 _MAX_PROBLEMS_SHOWN = 10
+_UNION_MEMBERS = ("function-", "constrained-", "literal[")
+"""How pydantic names the types that a key may have, in the place of an error."""
 S = TypeVar("S", bound=BaseModel)
 
 
@@ -31,11 +33,6 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     A run with no `run.dir` goes to `runs/<the file's name>`.
     """
     return _checked(_read(source), overrides, str(source))
-
-
-def load_saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """For a config that was found in a run folder, which may be anyone's. Only an override can cause an import."""
-    return _checked(map_texts(_read(path), without_credentials), ["extensions.modules=[]", *overrides], str(path))
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -183,7 +180,7 @@ def _without_nulls(annotation: Any, values: Any) -> Any:
 
 
 def _explain(root: type[BaseModel], details: ErrorDetails) -> str:
-    names = [str(name) for name in details["loc"]]
+    names = [str(name) for name in details["loc"] if not str(name).startswith(_UNION_MEMBERS)]
     key = ".".join(names)
     if details["type"] == "extra_forbidden":
         return f"unknown key {key}.{_suggest_key(root, names)}"

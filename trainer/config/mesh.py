@@ -7,13 +7,13 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.schema import LocalPath, Positive, Section
+from longstride.data.base.schema import LocalPath, Positive, Section, Size
 
 
 class MeshConfig(Section):
-    data: Positive | Literal["auto"] = "auto"
+    data: Size | Literal["auto"] = "auto"
     """Copies of the state. `auto` is 1, or the devices that are left if `fsdp` is a number."""
-    fsdp: Positive | Literal["auto"] = "auto"
+    fsdp: Size | Literal["auto"] = "auto"
     """Devices that split both the state and the batch. `auto` takes all that are left."""
     tensor: Positive = 1
     """Devices that split each layer's products."""

@@ -13,7 +13,17 @@ from pydantic import (
     model_validator,
 )
 
-from longstride.data.base.schema import WITH_SECRETS, Count, Location, MayChange, OnResume, Positive, Section
+from longstride.data.base.schema import (
+    WITH_SECRETS,
+    Count,
+    Location,
+    MayChange,
+    OnResume,
+    Positive,
+    Section,
+    Size,
+    SizeOrZero,
+)
 from longstride.trainer.config.extensions import Hashable, Options
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -41,7 +51,7 @@ class RopeScaling(Section):
     """`llama3` slows a frequency fully if it makes fewer turns than this."""
     high_freq_factor: float = 4.0
     """It spares one that makes more than this."""
-    original_length: Positive = 8192
+    original_length: Size = 8192
     """The context that the model was trained on before. It must be set to stretch weights whose context is not 8192."""
     beta_slow: float = Field(default=1.0, gt=0)
     """`yarn` slows a frequency fully if it makes fewer turns than this."""
@@ -72,11 +82,11 @@ class RopeScaling(Section):
 class ExpertsConfig(Section):
     """Makes each layer's MLP a mixture of experts."""
 
-    count: Positive = Field(le=65_536)
+    count: Size = Field(le=65_536)
     """Experts in a layer."""
     active: Positive
     """How many of them a token goes through."""
-    mlp_dim: Positive
+    mlp_dim: Size
     """Of one expert."""
     shared: Count = 0
     """Further experts that every token goes through."""
@@ -128,18 +138,18 @@ class PartsConfig(Section):
 class ModelConfig(Section):
     layers: Positive = Field(default=4, le=4096)
     """Transformer blocks, each with attention and an MLP."""
-    dim: Positive = 256
+    dim: Size = 256
     """The width of the residual stream."""
     heads: Positive = 4
     """Query heads."""
     kv_heads: Positive = Field(default=None, validate_default=True)
     """Must divide `heads`, which is the default."""
-    head_dim: Positive = Field(default=None, validate_default=True)
+    head_dim: Size = Field(default=None, validate_default=True)
     """Must be even. By default `dim / heads`."""
-    mlp_dim: Positive = Field(default=None, validate_default=True)
+    mlp_dim: Size = Field(default=None, validate_default=True)
     """By default three times `dim`."""
     experts: ExpertsConfig | None = None
-    vocab_size: Positive = Field(default=8192, le=2**31 - VOCAB_MULTIPLE)
+    vocab_size: Size = Field(default=8192, le=2**31 - VOCAB_MULTIPLE)
     """If it is not set, a new run takes that of its initial weights, or else of its corpus's tokenizer."""
     tie_embeddings: bool = False
     """The output layer uses the embedding."""
@@ -151,7 +161,7 @@ class ModelConfig(Section):
     """RMSNorm on the queries and keys, before RoPE: on each head's, or with `whole` over all the heads together."""
     attention_scale: float | None = Field(default=None, gt=0)
     """Multiplies the scores. By default `1 / sqrt(head_dim)`."""
-    window: Positive | None = None
+    window: Size | None = None
     """In a local layer, a token sees only this many tokens, itself included."""
     window_pattern: str = Field(default="L", pattern="^[LG]+$", max_length=4096)
     """Which layers are local (`L`) and which global (`G`), repeated from the first layer on, as in `LLLG`."""
@@ -193,8 +203,8 @@ class ModelConfig(Section):
     attention: MayChange[Literal["auto", "cudnn", "blockwise", "reference"]] = "auto"
     """The kernel. `auto` takes cuDNN's where it can run."""
     max_documents: MayChange[Positive] = Field(default=32, ge=2)
-    """The most in a row that one call of cuDNN takes. A row with more takes further calls."""
-    loss_chunk: MayChange[Count] = 0
+    """The most in a row that one call of cuDNN takes. A batch with more in a row gets a second, slower program."""
+    loss_chunk: MayChange[SizeOrZero] = 0
     """Tokens whose logits a device holds at a time. 0 means 2^22 logits on a CPU, 2^29 on a GPU, or 512 tokens."""
 
     @property

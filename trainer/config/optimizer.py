@@ -60,8 +60,8 @@ class OptimizerConfig(Section):
 
     first_moment_dtype: Literal["float32", "bfloat16"] = "float32"
     """`bfloat16` saves a sixth of the state."""
-    reduce_dtype: Literal["float32", "bfloat16"] = "float32"
-    """In which devices sum their gradients. `bfloat16` halves that traffic."""
+    reduce_dtype: Literal["float32", "mixed", "bfloat16"] = "float32"
+    """In which gradients are sent between devices and summed. `mixed` sends bfloat16 and sums in float32."""
     initial_loss_scale: MayChange[float] = Field(default=2.0**15, ge=1, le=MAX_LOSS_SCALE)
     """For float16."""
     loss_scale_window: Positive = Field(default=2000, lt=2**31)

@@ -1,7 +1,7 @@
 """What a part computes with: its weights as one device sees them, and the operations that depend on the device."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -55,6 +55,7 @@ class Block(nnx.Module):
         self.weights = nnx.Dict({name: nnx.Param(weights[path]) for name, path in paths.items()})
         self.operands = nnx.data({name: operands[path] for name, path in paths.items()})
         self._last_cast: tuple[Array, Operand] | None = nnx.data(None)
+        self._shared_input: Array | None = nnx.data(None)
 
     def __call__(self, x: Array) -> Array:
         return self.part.apply(self, x)
@@ -67,7 +68,19 @@ class Block(nnx.Module):
     def project(self, x: Array, name: str) -> Array:
         """[tokens, in] times an [in, out] weight, in the compute dtype or fp8."""
         turned = self.spec.sharding.gathered_axis(tuple(self.part.weights()[name].axes)) == 1
-        return self.spec.precision.linear(x, self.weight(name), (self._operand(x), self.operands[name]), turned)
+        operands = self._operand(x), self.operands[name]
+        if not self.spec.precision.on_cpu:
+            x = self._shared_input = _sum_in_turn(x if self._shared_input is None else self._shared_input)
+        return self.spec.precision.linear(x, self.weight(name), operands, turned)
+
+    def project_each(self, x: Array, names: Sequence[str]) -> Iterable[Array]:
+        """`project` by each of several weights with the same axes. Along `tensor` on a GPU, a slice of a weight can be
+        so narrow that its matmuls do little but move `x` and its gradient, so there they share their backward pass."""
+        spec = self.spec
+        if spec.precision.on_cpu or spec.fp8 or spec.sharding.size("tensor") == 1:
+            return (self.project(x, name) for name in names)
+        operands = self._operand(x), [self.operands[name] for name in names]
+        return spec.precision.linears(x, [*map(self.weight, names)], operands)
 
     def keep(self, x: Array, name: str) -> Array:
         """Name one of the part's `activations`."""
@@ -116,8 +129,17 @@ class Block(nnx.Module):
             if self.spec.fp8:
                 values, scale = fp8.quantize(plain, fp8.FORWARD)
                 cast = fp8.Scaled(self.keep(values, FP8_INPUTS), scale)
-            self._last_cast = x, cast
+            self._last_cast, self._shared_input = (x, cast), None
         return self._last_cast[1]
+
+
+@jax.custom_vjp
+def _sum_in_turn(x: Array) -> Array:
+    """Each matmul that shares an input then adds its gradient to the sum so far. XLA would add a third one apart."""
+    return x
+
+
+_sum_in_turn.defvjp(lambda x: (x, None), lambda _, gradient: (lax.optimization_barrier(gradient),))
 
 
 @jax.custom_vjp

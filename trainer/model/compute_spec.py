@@ -12,7 +12,7 @@ from longstride.trainer.config import Config
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.model import cudnn
 from longstride.trainer.model.layer_kinds import LayerKind
-from longstride.trainer.model.memory import GPU_LOGITS
+from longstride.trainer.model.memory import GPU_LOGITS, StepMemory
 from longstride.trainer.model.precision import Precision
 from longstride.trainer.parallel.axes import GATHERED_AXES, devices_along
 from longstride.trainer.parallel.gpu_specs import find_gpu
@@ -33,6 +33,13 @@ class ComputeSpec:
     attention: str
     documents: bool = True
     """Whether a row may hold several segments."""
+    crowded: bool = True
+    """Whether it may hold more of them than `model.max_documents`."""
+    generation: int | None = None
+    """The major compute capability, on a GPU."""
+    deterministic: bool = False
+    backward_chunk: int | None = None
+    """For a check of cuDNN's chunked backward pass on a row that is too short to need it."""
     cudnn_obstacle: str | None = None
     """Why cuDNN cannot be used."""
     fp8: bool = False
@@ -40,6 +47,11 @@ class ComputeSpec:
     """Whether a layer keeps all of its residuals, and not just its named activations."""
     kind: LayerKind = LayerKind()  # noqa: RUF009  (It is immutable.)
     """Of the layer that is being computed."""
+
+    @property
+    def caps_documents(self) -> bool:
+        """Whether `model.max_documents` applies."""
+        return self.attention == "cudnn" and self.documents
 
 
 def compute_spec(model: ModelConfig, mesh: Mesh, documents: bool = True) -> ComputeSpec:
@@ -56,6 +68,7 @@ def compute_spec(model: ModelConfig, mesh: Mesh, documents: bool = True) -> Comp
         loss_chunk=model.loss_chunk or max(MIN_LOSS_CHUNK, (CPU_LOGITS if on_cpu else GPU_LOGITS) // columns),
         attention=fastest if model.attention in ("auto", "cudnn") else model.attention,
         documents=documents,
+        generation=cudnn.generation(device),
         cudnn_obstacle=obstacle,
     )
 
@@ -74,9 +87,14 @@ def training_spec(config: Config, mesh: Mesh) -> ComputeSpec:
     return replace(
         spec,
         sharding=replace(spec.sharding, reduce_dtype=config.optimizer.reduce_dtype),
+        deterministic=config.xla.deterministic,
         fp8=model.fp8,
         keeps_all=everything and mesh.shape["tensor"] == 1,  # Or a layer would keep the tokens that it has gathered.
     )
+
+
+def step_memory(config: Config, mesh: Mesh, shape: tuple[int, ...]) -> StepMemory:
+    return StepMemory(config, mesh.shape, shape, cudnn.generation(mesh.devices.flat[0]))
 
 
 def usable_memory(config: Config, mesh: Mesh) -> float | None:

@@ -1,45 +1,34 @@
 """cuDNN's flash attention. Only a private JAX module takes packed documents, and only this file touches it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
-from jax.ad_checkpoint import checkpoint_name
 
-from longstride.data.base.errors import InputError
 from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model import cudnn_limits
 from longstride.trainer.model.parts.grouped_query import ATTENDED
 
-T = TypeVar("T")
-OVERFLOW = "crowded_rows"
-"""Marks the loops that only a row with many documents enters, so that an estimate can leave them out."""
 KEPT_AS = {"dot_product_attention_fwd_wrapper": ATTENDED}
 """The softmax's statistics are inside JAX's own gradient rule, so they are kept by the primitive that makes them."""
 
 
+def generation(device: Any) -> int | None:
+    """The major compute capability of an NVIDIA GPU."""
+    return int(float(device.compute_capability)) if device.platform in ("gpu", "cuda") else None
+
+
 def obstacle(model: ModelConfig, device: Any, documents: bool) -> str | None:
     """Why cuDNN cannot run this model's attention on this device, or None if it can."""
-    if device.platform not in ("gpu", "cuda"):
+    if (major := generation(device)) is None:
         return "it needs an NVIDIA GPU"
     try:
         fused.check_cudnn_version()
     except (RuntimeError, SystemError):  # Some versions fail to translate their own error.
         return "JAX finds no cuDNN library"
-    generation = float(device.compute_capability)
-    widest = 256 if generation >= 9 else 128
-    if generation < 8:
-        return "it needs an A100 or later"
-    if documents and generation < 9:
-        return "it needs an H100 or later to keep documents apart"
-    if model.compute_dtype == "float32":
-        return "it needs model.compute_dtype to be bfloat16 or float16"
-    if model.head_dim % 8 or model.head_dim > widest:
-        return f"it needs model.head_dim to be a multiple of 8, up to {widest}"
-    return None
+    return cudnn_limits.obstacle(model, major, documents)
 
 
 def causal(q: Array, k: Array, v: Array, window: int | None = None) -> Array:
@@ -49,83 +38,69 @@ def causal(q: Array, k: Array, v: Array, window: int | None = None) -> Array:
     return out
 
 
-def packed(q: Array, k: Array, v: Array, segment_ids: Array, cap: int, window: int | None = None) -> Array:
-    """One call takes the first `cap` segments of each row. If a row has more, a loop calls the same kernel again for
-    the next `cap`, and so on. Usually that loop does not run at all, and moves nothing."""
-    if q.size >= 2**31:
-        raise InputError(f"cuDNN takes under 2^31 query elements, not {q.size:,}. Raise train.microbatches.")
+def for_packed_calls(q: Array, keys_or_values: Array) -> Array:
+    """Before 0.12.1, JAX turns the keys' offsets into addresses with the queries' number of heads."""
     if jax.__version_info__ < (0, 12, 1):
-        # These versions turn the keys' offsets into addresses with the queries' number of heads.
-        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    return _packed(cap, window, q, k, v, ordinals(segment_ids))
+        return jnp.repeat(keys_or_values, q.shape[2] // keys_or_values.shape[2], axis=2)
+    return keys_or_values
 
 
-def ordinals(segment_ids: Array) -> Array:
-    """Numbers each row's segments from 0. Its padding counts as one, so that every position of a result is written."""
-    return jnp.cumsum(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, axis=1)
+class Segments(NamedTuple):
+    """Runs of positions, each in a slot of its row. A slot that is not used holds -1."""
+
+    lengths: Array
+    """[rows, slots]"""
+    offsets: Array
+    """[rows, slots + 1]"""
+
+    @classmethod
+    def of(cls, ordinals: Array, slots: int) -> Self:
+        """Slot n takes the positions whose ordinal is n. All others are left out."""
+        is_in = ordinals[:, None] == jnp.arange(slots)[:, None]
+        lengths, starts = is_in.sum(axis=-1, dtype=jnp.int32), is_in.argmax(axis=-1).astype(jnp.int32)
+        offsets = jnp.pad(jnp.where(lengths > 0, starts, -1), [(0, 0), (0, 1)], constant_values=-1)
+        return cls(jnp.where(lengths > 0, lengths, -1), offsets)
+
+    def by_token(self, statistics: Array, ordinals: Array) -> Array:
+        """cuDNN's statistics as [rows, seq, heads]. They come as [rows x slots, heads, place in the segment], and the
+        slots that are used come first."""
+        slots = jnp.cumsum(self.lengths.ravel() > 0).reshape(self.lengths.shape) - 1
+        slot, start = (jnp.take_along_axis(x, ordinals, axis=1, mode="clip") for x in (slots, self.offsets))
+        return statistics.at[slot, :, jnp.arange(ordinals.shape[1]) - start].get(mode="clip")
+
+    def by_slot(self, statistics: Array) -> Array:
+        """The reverse of `by_token`."""
+        lengths, places = self.lengths.ravel(), jnp.arange(statistics.shape[1])
+        used = (jnp.cumsum(lengths > 0) > jnp.arange(len(lengths))[:, None]).argmax(axis=1)
+        rows, starts = used // self.lengths.shape[1], self.offsets[:, :-1].ravel()[used]
+        found = statistics.at[rows[:, None], starts[:, None] + places].get(mode="clip")
+        return jnp.where((places < lengths[used, None])[..., None], found, 0).swapaxes(1, 2)
 
 
-def lengths_and_offsets(ordinals: Array, cap: int) -> tuple[Array, Array]:
-    """The lengths of segments 0 to `cap - 1`, [rows, cap], and their starts, [rows, cap + 1], filled up with -1."""
-    lengths = (ordinals[:, None] == jnp.arange(cap)[:, None]).sum(axis=-1, dtype=jnp.int32)
-    starts = (ordinals[:, None] < jnp.arange(cap)[:, None]).sum(axis=-1, dtype=jnp.int32)
-    offsets = jnp.pad(jnp.where(lengths > 0, starts, -1), [(0, 0), (0, 1)], constant_values=-1)
-    return jnp.where(lengths > 0, lengths, -1), offsets
+def packed(
+    q: Array,
+    k: Array,
+    v: Array,
+    queries: Segments,
+    keys: Segments | None = None,
+    window: int | None = None,
+    statistics: bool = False,
+) -> Any:
+    """Causal attention within each segment. Given `keys`, each segment of queries sees the whole of its slot's keys.
 
-
-def _call(cap: int, window: int | None, ordinals: Array, q: Array, k: Array, v: Array) -> Array:
-    """Positions outside segments 0 to `cap - 1` are left unwritten, in the result and in the gradients."""
-    lengths, offsets = lengths_and_offsets(ordinals, cap)
-    out: Array = fused.dot_product_attention(
+    Positions outside the segments are left unwritten, in the result and in the gradients. With `statistics`, the log
+    of each softmax's denominator is returned too.
+    """
+    return fused.dot_product_attention(
         q,
         k,
         v,
-        q_seqlen=lengths,
-        kv_seqlen=lengths,
-        q_offsets=offsets,
-        kv_offsets=offsets,
+        q_seqlen=queries.lengths,
+        kv_seqlen=(keys or queries).lengths,
+        q_offsets=queries.offsets,
+        kv_offsets=(keys or queries).offsets,
         scale=q.shape[-1] ** -0.5,
-        mask_type=fused.MaskType.PADDING_CAUSAL,
+        mask_type=fused.MaskType.PADDING if keys else fused.MaskType.PADDING_CAUSAL,
         sliding_window_length=window,
+        return_residual=statistics,
     )
-    return out
-
-
-def _fill_in(cap: int, ordinals: Array, first: T, call: Callable[[Array], T]) -> T:
-    """`first`, with the positions past each row's first `cap` segments taken from further calls."""
-
-    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
-        shifted, so_far = state
-        pending = (shifted >= 0)[..., None, None]
-        return shifted - cap, jax.tree.map(lambda new, old: jnp.where(pending, new, old), call(shifted), so_far)
-
-    with jax.named_scope(OVERFLOW):
-        return lax.while_loop(lambda state: state[0][:, -1].max() >= 0, turn, (ordinals - cap, first))[1]
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _packed(cap: int, window: int | None, q: Array, k: Array, v: Array, ordinals: Array) -> Array:
-    first = _call(cap, window, ordinals, q, k, v)
-    return _fill_in(cap, ordinals, first, lambda shifted: _call(cap, window, shifted, q, k, v))
-
-
-def _packed_forward(
-    cap: int, window: int | None, q: Array, k: Array, v: Array, ordinals: Array
-) -> tuple[Array, tuple[Any, ...]]:
-    first, pullback = jax.vjp(partial(_call, cap, window, ordinals), q, k, v)
-    whole = _fill_in(cap, ordinals, first, lambda shifted: _call(cap, window, shifted, q, k, v))
-    out = checkpoint_name(whole, ATTENDED)
-    # The whole result serves the first call's backward pass as well as its own does, which then need not be kept.
-    return out, (jax.tree.map(lambda kept: out if kept is first else kept, pullback), q, k, v, ordinals)
-
-
-def _packed_backward(cap: int, window: int | None, kept: tuple[Any, ...], d_out: Array) -> tuple[Array | None, ...]:
-    pullback, q, k, v, ordinals = kept
-
-    def call(shifted: Array) -> Any:
-        return jax.vjp(partial(_call, cap, window, shifted), q, k, v)[1](d_out)
-
-    return *_fill_in(cap, ordinals, pullback(d_out), call), None
-
-
-_packed.defvjp(_packed_forward, _packed_backward)

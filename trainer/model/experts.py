@@ -8,7 +8,6 @@ How often those loops run depends on the data, so JAX cannot differentiate them.
 turn again, and add its gradients in place.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,19 +16,17 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.ad_checkpoint import checkpoint_name
 
 from longstride.trainer.config.model import ExpertsConfig
 from longstride.trainer.model.compute_spec import ComputeSpec
+from longstride.trainer.model.expert_tiles import EXCHANGE_LOOP, TILE_LOOP, Tiles, exchange_size
 from longstride.trainer.model.size import ROUTES
 
-OVERFLOW = "expert_overflow"
-"""Marks the loops that an even load does not enter, so that an estimate can leave them out."""
 Arrays = dict[str, Array]
 Mlp = Callable[[Array, Arrays, Arrays], Array]
 """Of [experts, rows, dim], those experts' weights, and the operands that they were cast to."""
-_TILES = 4
-"""On a GPU an expert's mean load fills this many tiles, and taking a tile from each expert takes this many turns."""
 
 
 class Queues(NamedTuple):
@@ -81,12 +78,13 @@ class Experts:
         """`chosen` is [tokens, active], with the number of experts for no choice. Returns each choice's result as
         [tokens, active, dim], and whether it missed the first exchange."""
         sharding, own = self.spec.sharding, len(next(iter(operands.values())))
-        devices, load = sharding.size("expert"), chosen.size / own
+        devices = sharding.size("expert")
+        tiles = Tiles.of(self.config, len(x), devices, self.spec.precision.on_cpu)
         if devices == 1:
-            results = self._own(x, chosen.ravel(), load, len(x), weights, operands)
+            results = self._own(x, chosen.ravel(), tiles, weights, operands)
             return results.reshape(*chosen.shape, -1), jnp.zeros(chosen.shape, bool)
         queues = Queues.of(chosen.ravel() // own, devices)
-        size = _rows(self.config.exchange_capacity * chosen.size / devices, chosen.size)
+        size = exchange_size(self.config, len(x), devices)
 
         def exchange(x: Array, weights: Arrays, given: Any, turn: Array | int) -> Array:
             queues, experts, operands = given
@@ -94,7 +92,7 @@ class Experts:
             def there_and_back(tokens: Array, choices: Array) -> Array:
                 wanted = sharding.exchange(_rows_of(experts, choices, own), "expert").ravel()
                 arrived = sharding.exchange(tokens, "expert").reshape(len(wanted), -1)
-                results = self._own(arrived, wanted, load, devices * min(len(x), size), weights, operands)
+                results = self._own(arrived, wanted, tiles, weights, operands)
                 return sharding.exchange(results.reshape(tokens.shape), "expert")
 
             return queues.through(there_and_back, x, turn * size, size)  # type: ignore[no-any-return]
@@ -104,35 +102,26 @@ class Experts:
         results = _with_further_exchanges(exchange, x, weights, given, turns)
         return results.reshape(*chosen.shape, -1), (queues.position >= size).reshape(chosen.shape)
 
-    def _own(self, x: Array, chosen: Array, load: float, most: int, weights: Arrays, operands: Arrays) -> Array:
-        """Through this device's experts, each of which gets `load` choices on average and `most` at most."""
-        own = len(next(iter(operands.values())))
-        # Most of what a small product costs on a CPU is fixed, so there a tile is as large as the mean load.
-        rows, at_a_time = (load, 1) if self.spec.precision.on_cpu else (load / _TILES, -(-own // _TILES))
-        tiles = _Tiles(_rows(self.config.capacity * load, most), _rows(rows, most), at_a_time)
-        return _grouped(self.mlp, tiles, x, weights, operands, Queues.of(chosen, own))
+    def _own(self, x: Array, chosen: Array, tiles: Tiles, weights: Arrays, operands: Arrays) -> Array:
+        """Through this device's experts."""
+        return _grouped(self.mlp, tiles, x, weights, operands, Queues.of(chosen, len(next(iter(operands.values())))))
 
 
-class _Tiles(NamedTuple):
-    capacity: int
-    rows: int
-    at_a_time: int
+def _further_tiles(tiles: Tiles, queues: Queues, turn: Callable[[Any, Array, Array], Any], state: Any) -> Any:
+    """Calls `turn(state, experts, choices)` for the experts that have most left, until none has any."""
 
-    def loop(self, queues: Queues, turn: Callable[[Any, Array, Array], Any], state: Any) -> Any:
-        """Calls `turn(state, experts, choices)` for the experts that have most left, until none has any."""
+    def next_turn(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        done, state = carry
+        experts = lax.top_k(queues.lengths - done, tiles.at_a_time)[1]
+        choices = queues.choices(experts, done[experts], tiles.rows)
+        return done.at[experts].add(tiles.rows), turn(state, experts, choices)
 
-        def next_turn(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            done, state = carry
-            experts = lax.top_k(queues.lengths - done, self.at_a_time)[1]
-            choices = queues.choices(experts, done[experts], self.rows)
-            return done.at[experts].add(self.rows), turn(state, experts, choices)
-
-        with jax.named_scope(OVERFLOW):
-            start = jnp.full_like(queues.lengths, self.capacity), state
-            return lax.while_loop(lambda carry: (carry[0] < queues.lengths).any(), next_turn, start)[1]
+    with jax.named_scope(TILE_LOOP):
+        start = jnp.full_like(queues.lengths, tiles.capacity), state
+        return lax.while_loop(lambda carry: (carry[0] < queues.lengths).any(), next_turn, start)[1]
 
 
-def _first_product(mlp: Mlp, tiles: _Tiles, operands: Arrays, queues: Queues, x: Array, weights: Arrays) -> Array:
+def _first_product(mlp: Mlp, tiles: Tiles, operands: Arrays, queues: Queues, x: Array, weights: Arrays) -> Array:
     return queues.through(lambda tokens, _: mlp(tokens, weights, operands), x, 0, tiles.capacity)
 
 
@@ -143,32 +132,32 @@ def _tile(x: Array, operands: Arrays, queues: Queues, experts: Array, choices: A
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _grouped(mlp: Mlp, tiles: _Tiles, x: Array, weights: Arrays, operands: Arrays, queues: Queues) -> Array:
+def _grouped(mlp: Mlp, tiles: Tiles, x: Array, weights: Arrays, operands: Arrays, queues: Queues) -> Array:
     return _grouped_forward(mlp, tiles, x, weights, operands, queues)[0]
 
 
 def _grouped_forward(
-    mlp: Mlp, tiles: _Tiles, x: Array, weights: Arrays, operands: Arrays, queues: Queues
+    mlp: Mlp, tiles: Tiles, x: Array, weights: Arrays, operands: Arrays, queues: Queues
 ) -> tuple[Array, Any]:
     def turn(results: Array, experts: Array, choices: Array) -> Array:
         return results.at[choices].set(mlp(*_tile(x, operands, queues, experts, choices)), mode="drop")
 
     results, pullback = jax.vjp(partial(_first_product, mlp, tiles, operands, queues), x, weights)
-    return tiles.loop(queues, turn, results), (pullback, x, operands, queues)
+    return _further_tiles(tiles, queues, turn, results), (pullback, x, operands, queues)
 
 
-def _grouped_backward(mlp: Mlp, tiles: _Tiles, kept: Any, d_results: Array) -> tuple[Any, ...]:
+def _grouped_backward(mlp: Mlp, tiles: Tiles, kept: Any, d_results: Array) -> tuple[Any, ...]:
     pullback, x, operands, queues = kept
 
     def turn(totals: tuple[Array, Arrays], experts: Array, choices: Array) -> tuple[Array, Arrays]:
         tokens, weights, own = _tile(x, operands, queues, experts, choices)
         d_tokens, d_weights = jax.vjp(lambda x, w: mlp(x, w, own), tokens, weights)[1](_rows_of(d_results, choices))
         d_x = totals[0].at[choices // (len(d_results) // len(x))].add(d_tokens, mode="drop")
-        return d_x, {
-            name: total.at[experts].add(d_weights[name], unique_indices=True) for name, total in totals[1].items()
-        }
+        sums = {name: total.at[experts].add(d_weights[name], unique_indices=True) for name, total in totals[1].items()}
+        # Or XLA carries the sums in the order in which they travel, and transposes all of them twice in each turn.
+        return d_x, jax.tree.map(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))), sums)
 
-    return *tiles.loop(queues, turn, pullback(d_results)), None, None
+    return *_further_tiles(tiles, queues, turn, pullback(d_results)), None, None
 
 
 _grouped.defvjp(_grouped_forward, _grouped_backward)
@@ -197,7 +186,7 @@ _with_further_exchanges.defvjp(_exchanges_forward, _exchanges_backward)
 
 
 def _add_turns(first: Any, turns: Array, result: Callable[[Array], Any]) -> Any:
-    with jax.named_scope(OVERFLOW):
+    with jax.named_scope(EXCHANGE_LOOP):
         return lax.fori_loop(1, turns, lambda turn, total: jax.tree.map(jnp.add, total, result(turn)), first)
 
 
@@ -219,8 +208,3 @@ def _rows_of(x: Array, rows: Array, otherwise: int = 0) -> Array:
 
 def _unread(operands: Arrays) -> Arrays:
     return {name: jnp.zeros(operand.shape) for name, operand in operands.items()}
-
-
-def _rows(wanted: float, most: int) -> int:
-    """Products are fastest with a multiple of eight."""
-    return min(8 * math.ceil(min(wanted, most) / 8), most)

@@ -7,17 +7,21 @@ of the next one's, and the exchanges have nowhere to go but between two barriers
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from contextlib import nullcontext
+from itertools import count, product
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 T = TypeVar("T")
 OnResult = Callable[[int, int, Array], Array]
 """Given a chunk's number and a result's as soon as that is made, returns the value that the function goes on with."""
+_BY_MATMULS = 0.75
+"""Of the time by which a collective is due, the share that matmuls fill. Other kernels and waits are the rest."""
 _EXCHANGES = ("all_gather", "reduce_scatter", "all_to_all")
 
 
@@ -43,25 +47,43 @@ class _Turn(NamedTuple):
     """What its later products and exchanges need of this turn."""
     beside: list[_Step]
 
-    @property
-    def room(self) -> float:
-        """A rough measure of how much more could be hidden beside its products."""
-        matrices = [(*step.inputs, *step.outputs) for step in self.products if _has_product(step.equation)]
-        work = sum(math.prod(v.aval.size for v in each) ** 0.5 for each in matrices if len(each) == 3)
-        return float(work / (1 + sum(step.is_exchange for step in self.beside)))
-
 
 def interleave(
-    traced: ClosedJaxpr, chunks: Sequence[Sequence[Any]], arriving: T, on_result: OnResult | None = None
-) -> tuple[list[list[Array]], T]:
-    """`chunks` holds each one's flat arguments. Returns their flat results, and `arriving`: the results of other
-    collectives, which are made to arrive in the turn that has the most room to hide them."""
+    traced: ClosedJaxpr,
+    chunks: Sequence[Sequence[Any]],
+    on_result: OnResult | None = None,
+    arriving: T | None = None,
+    share: float = 0.0,
+) -> tuple[list[list[Array]], T | None]:
+    """`chunks` holds each one's flat arguments. Returns their flat results, and `arriving`: the result of another
+    collective, which must be there once this `share` of the matmuls is done. Only those that lead to the first result
+    are counted as done, since XLA leaves the others for last."""
     jaxpr = traced.jaxpr
     values = [dict(zip((*jaxpr.constvars, *jaxpr.invars), (*traced.consts, *given), strict=True)) for given in chunks]
 
+    stages, keys = _stages(jaxpr), count()
+    steps = [step for stage in stages for step in stage]
+    on_the_way = _needed(steps, jaxpr.outvars[0])
+    work = {id(step): _work(step.equation) for step in steps if on_the_way.intersection(step.outputs)}
+    due = _BY_MATMULS * len(chunks) * min(share * sum(_work(step.equation) for step in steps), sum(work.values()))
+
+    def tie(arrays: Any, needed: bool) -> Any:
+        """Once it is due, `arriving` goes through this barrier too."""
+        nonlocal arriving, share
+        if share and due <= 0:
+            (arrays, arriving), share = lax.optimization_barrier((arrays, arriving)), 0
+            return arrays
+        return lax.optimization_barrier(arrays) if needed else arrays
+
     def run(chunk: int, steps: Sequence[_Step]) -> None:
+        nonlocal due
         for step in steps:
-            values[chunk].update(zip(step.outputs, _evaluate(jaxpr, step, values[chunk]), strict=True))
+            if len(chunks) == 1 and work.get(id(step)):  # On an operand, since a result may be fused into a sum.
+                values[0][step.inputs[0]] = tie(values[0][step.inputs[0]], needed=False)
+            due -= work.get(id(step), 0)
+            # XLA would merge exchanges, and the first matmul would then wait for the second one's operand too.
+            with set_xla_metadata(combiner_key=str(next(keys))) if step.is_exchange else nullcontext():
+                values[chunk].update(zip(step.outputs, _evaluate(jaxpr, step, values[chunk]), strict=True))
             for number, result in enumerate(jaxpr.outvars if on_result else ()):
                 if on_result and any(result is made for made in step.outputs):
                     values[chunk][result] = on_result(chunk, number, values[chunk][result])
@@ -69,20 +91,16 @@ def interleave(
     for chunk, (number, result) in product(range(len(chunks)), enumerate(jaxpr.outvars)):
         if on_result and isinstance(result, Literal):
             on_result(chunk, number, jnp.asarray(result.val))
-    turns = _turns(_stages(jaxpr), len(chunks))
-    roomiest = max(turns, key=lambda turn: turn.room)
-    for turn in turns:
+    for turn in _turns(stages, len(chunks)):
         own, other = values[turn.chunk], values[(turn.chunk + 1) % len(chunks)]
         run(turn.chunk, turn.products)
         if other is not own:
             # The first argument is a loop's carry. XLA fails to double-buffer a loop that takes that into a barrier.
             made = [v for v in turn.passed_on if v in own and own[v] is not chunks[turn.chunk][0]]
             got = [v for step in turn.beside if step.is_exchange for v in step.outputs]
-            tied = [own[v] for v in made], [other[v] for v in got], arriving if turn is roomiest else None
-            tied = lax.optimization_barrier(tied)
+            tied = tie(([own[v] for v in made], [other[v] for v in got]), needed=True)
             own.update(zip(made, tied[0], strict=True))
             other.update(zip(got, tied[1], strict=True))
-            arriving = tied[2] if turn is roomiest else arriving
         run(turn.chunk, turn.exchanges)
     return [[_value(result, each) for result in jaxpr.outvars] for each in values], arriving
 
@@ -142,6 +160,29 @@ def _steps(jaxpr: Jaxpr) -> Iterator[_Step]:
             yield _Step(inner.outvars, equation.outvars)
         else:
             yield _Step(equation.invars, equation.outvars, equation)
+
+
+def _needed(steps: list[_Step], result: Any) -> set[Any]:
+    """The values from which this result is made."""
+    needed = {result}
+    for step in reversed(steps):
+        if step.equation is None:
+            inputs = [v for v, passed_as in zip(step.inputs, step.outputs, strict=True) if passed_as in needed]
+        else:
+            inputs = list(step.inputs) if needed.intersection(step.outputs) else []
+        needed.update(v for v in inputs if not isinstance(v, Literal))
+    return needed
+
+
+def _work(equation: JaxprEqn | None) -> float:
+    """The multiplications of its matmuls."""
+    if equation is None:
+        return 0.0
+    if equation.primitive.name == "dot_general":
+        left: Any = equation.invars[0].aval
+        depth = math.prod(left.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+        return float(depth * math.prod(equation.outvars[0].aval.shape))  # type: ignore[attr-defined]
+    return sum(_work(each) for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
 
 
 def _has_product(equation: JaxprEqn | None) -> bool:

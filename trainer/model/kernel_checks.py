@@ -12,6 +12,7 @@ from jax import Array
 from longstride.data.base.errors import CheckFailedError
 from longstride.trainer.model import attention, fp8
 from longstride.trainer.model.compute_spec import ComputeSpec, compiler_options
+from longstride.trainer.model.cudnn_limits import MOST_UNROLLED
 from longstride.trainer.model.layer_kinds import LayerKind, layer_kinds
 
 SEQ = 256
@@ -27,15 +28,19 @@ _RESULTS = ("result", "gradient of the queries", "gradient of the keys", "gradie
 def verify_attention(spec: ComputeSpec) -> float:
     """The kernel's largest error against the reference. Raises CheckFailedError if it is wrong or if it leaks."""
     windows = dict.fromkeys(kind.window and min(kind.window, WINDOW) for kind in layer_kinds(spec.model))
-    return max(_verify_kernel(replace(spec, kind=LayerKind(window))) for window in windows)
+    cuts_backward = spec.attention == "cudnn" and spec.deterministic and spec.generation == 9
+    chunks = (None, SEQ // 2, SEQ // (2 * MOST_UNROLLED)) if cuts_backward else (None,)
+    variants = (replace(spec, kind=LayerKind(window), backward_chunk=chunk) for window in windows for chunk in chunks)
+    return max(map(_verify_kernel, variants))
 
 
 def _verify_kernel(spec: ComputeSpec) -> float:
-    kernel = _with_gradients(partial(attention.attend, spec))
     reference = _with_gradients(partial(attention.reference, window=spec.kind.window))
     subject = f"The {spec.attention} attention kernel{' with a window' if spec.kind.window else ''}"
     inputs, others, worst = _inputs(spec, seed=0), _inputs(spec, seed=1), 0.0
     for segment_ids in _layouts(spec):
+        crowded = bool(attention.crowded_rows(spec, segment_ids))
+        kernel = _with_gradients(partial(attention.attend, replace(spec, crowded=crowded)))
         results = kernel(segment_ids, *inputs)
         if _leaks(kernel, segment_ids, inputs, others, results[0]):
             raise refusal(f"{subject} leaks across documents", "another model.attention")

@@ -141,20 +141,22 @@ class LayerLoop:
         x, stack, ahead = state
         place, (weights, ahead) = index - run.origin, self._take(index, index + 1, ahead)
         if isinstance(index, int) or self._spec.fp8:  # XLA's fp8 products cannot work in a slice of a stack.
-            x, residuals, ahead = run.passes.forward(x, weights, self._number(index), contexts, ahead)
+            x, residuals = run.passes.forward(x, weights, self._number(index), contexts)
             return x, write(stack, place, residuals), ahead
-        return forward_into(stack, place, run.passes, x, weights, self._number(index), contexts, ahead)
+        return *forward_into(stack, place, run.passes, x, weights, self._number(index), contexts), ahead
 
     def _down(self, run: _Run, contexts: Contexts, stack: Stack, index: Index, state: Any) -> Any:
         d_x, (totals, ahead, unscattered) = state
         residuals, (weights, ahead) = read(stack, index - run.origin), self._take(index, index - 1, ahead)
-        arriving = ahead, unscattered and self._weights.scatter(unscattered)
-        d_x, gradients, (ahead, shards) = run.passes.backward(
-            d_x, residuals, weights, self._number(index), contexts, arriving
+        d_x, gradients, turnover = run.passes.backward(
+            d_x, residuals, weights, self._number(index), contexts, unscattered and (ahead, unscattered)
         )
         if unscattered is None:
             return d_x, Carry(self._add(totals, index, self._weights.scatter(gradients)), None, None)
-        return d_x, Carry(self._add(totals, (index + 1) % self._count, shards), ahead, gradients)
+        ahead, sent = turnover[0], self._weights.send(turnover[1])
+        if not self._spec.precision.on_cpu:  # Or XLA waits for the scatter early, to be done with its memory.
+            d_x, gradients, sent = lax.optimization_barrier((d_x, gradients, sent))
+        return d_x, Carry(self._add(totals, (index + 1) % self._count, self._weights.receive(sent)), ahead, gradients)
 
     def _take(self, index: Index, following: Index, ahead: Operands | None) -> tuple[Operands, Operands | None]:
         """This layer's weights and the next turn's. After the last layer of a pass comes that same layer again."""

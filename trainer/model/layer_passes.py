@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from longstride.trainer.model.block import Context
 from longstride.trainer.model.compute_spec import ComputeSpec
 from longstride.trainer.model.interleave import OnResult, interleave
 from longstride.trainer.model.layer_weights import Arrays, LayerWeights, Operands
+from longstride.trainer.model.memory import width_of
 from longstride.trainer.model.size import ROUTES
 
-T = TypeVar("T")
 Hidden = tuple[Array, ...]
 """The hidden states of each chunk of a microbatch's rows."""
 Contexts = tuple[Context, ...]
@@ -26,8 +26,6 @@ Residuals = list[list[Array]]
 class LayerPasses:
     """`jax.vjp` returns a pytree of residuals. Those that are the layer's own arguments, such as its weights, are left
     out of the list, and the backward pass is given them anew. `keeps` names the activations that are among the rest.
-
-    `arriving` is what other collectives will deliver during a pass. It is handed back.
     """
 
     def __init__(self, spec: ComputeSpec, weights: LayerWeights, keeps: frozenset[str]) -> None:
@@ -40,24 +38,36 @@ class LayerPasses:
         return [self._forward.eval_shape(x[0], weights, jnp.int32(0), contexts[0])[1]] * len(x)
 
     def forward(
-        self, x: Hidden, weights: Operands, index: Array, contexts: Contexts, arriving: T, store: OnResult | None = None
-    ) -> tuple[Hidden, Residuals, T]:
+        self, x: Hidden, weights: Operands, index: Array, contexts: Contexts, store: OnResult | None = None
+    ) -> tuple[Hidden, Residuals]:
         """`store` is given each residual as soon as it is made."""
 
         def on_result(chunk: int, number: int, value: Array) -> Array:
             return store(chunk, number - 1, value) if store and number else value
 
         calls = [(x, weights, index, context) for x, context in zip(x, contexts, strict=True)]
-        results, arriving = _run(self._forward, calls, arriving, store and on_result)
-        return tuple(y for y, _ in results), [residuals for _, residuals in results], arriving
+        results, _ = _run(self._forward, calls, store and on_result)
+        return tuple(y for y, _ in results), [residuals for _, residuals in results]
 
     def backward(
-        self, d_y: Hidden, residuals: Residuals, weights: Operands, index: Array, contexts: Contexts, arriving: T
-    ) -> tuple[Hidden, Arrays, T]:
+        self,
+        d_y: Hidden,
+        residuals: Residuals,
+        weights: Operands,
+        index: Array,
+        contexts: Contexts,
+        turnover: Any = None,
+    ) -> tuple[Hidden, Arrays, Any]:
+        """A gather and then a scatter take turns on the network during this pass. `turnover` has the result of the one
+        and the operand of the other. On a GPU it is handed back at the point that gives each the time for its bytes."""
+        spec, gathered = self._spec, 1 if self._spec.fp8 else width_of(self._spec.precision.operands)
+        share = gathered / (gathered + width_of(spec.sharding.travel_dtype))
         calls = [(*each, weights, index) for each in zip(d_y, residuals, contexts, strict=True)]
-        results, arriving = _run(self._backward, calls, arriving)
+        results, turnover = _run(
+            self._backward, calls, None, turnover, share if turnover and not spec.precision.on_cpu else 0
+        )
         gradients = jax.tree.map(lambda *each: reduce(jnp.add, each), *(each for _, each in results))
-        return tuple(d_x for d_x, _ in results), self._weights.for_travel(gradients), arriving
+        return tuple(d_x for d_x, _ in results), self._weights.for_travel(gradients), turnover
 
     def _forward_chunk(self, x: Array, gathered: Operands, index: Array, context: Context) -> tuple[Array, list[Array]]:
         weights, operands = self._weights.for_use(gathered)
@@ -90,9 +100,11 @@ class LayerPasses:
         return (cudnn.KEPT_AS.get(primitive.name) or name) in self._keeps
 
 
-def _run(function: Any, calls: list[Any], arriving: T, on_result: OnResult | None = None) -> tuple[list[Any], T]:
-    if len(calls) == 1 and on_result is None:
+def _run(
+    function: Any, calls: list[Any], on_result: OnResult | None = None, arriving: Any = None, share: float = 0.0
+) -> tuple[list[Any], Any]:
+    if len(calls) == 1 and on_result is None and not share:
         return [function(*calls[0])], arriving
     traced = function.trace(*calls[0])
-    results, arriving = interleave(traced.jaxpr, [jax.tree.leaves(call) for call in calls], arriving, on_result)
+    results, arriving = interleave(traced.jaxpr, [jax.tree.leaves(call) for call in calls], on_result, arriving, share)
     return [jax.tree.unflatten(jax.tree.structure(traced.out_info), flat) for flat in results], arriving

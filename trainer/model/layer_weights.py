@@ -1,5 +1,7 @@
 """The layers' stacked weights during one step: cast once, gathered a layer at a time, and their gradients' way back."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +15,7 @@ from longstride.trainer.parallel.axes import GATHERED_AXES
 
 Arrays = dict[str, Array]
 Operands = dict[str, Operand]
+_TOGETHER = "*"
 _IN_A_STAGE = tuple(axis for axis in GATHERED_AXES if axis != "pipeline")
 
 
@@ -24,6 +27,7 @@ class LayerWeights:
         self._spec, self._declared = spec, layer_weights(spec.model)
         self._axis = {path: spec.sharding.gathered_axis(tuple(w.axes)) for path, w in self._declared.items()}
         self._cast = {path: self._cast_stack(path, stack) for path, stack in stacked.items()}
+        self._shard_shapes = {path: jax.tree.leaves(stack)[0].shape[1:] for path, stack in self._cast.items()}
 
     def gather(self, index: Array | int) -> Operands:
         """One layer's weights, as they travel."""
@@ -45,16 +49,38 @@ class LayerWeights:
         return weights, operands
 
     def for_travel(self, gradients: Arrays) -> Arrays:
-        dtype = self._spec.sharding.reduce_dtype
-        return {
-            path: whole if (axis := self._axis[path]) is None else jnp.moveaxis(whole, axis, 0).astype(dtype)
+        """XLA combines a layer's reduce-scatters into one, but not its all-to-alls. So those share one array."""
+        sharding = self._spec.sharding
+        moved = {
+            path: jnp.moveaxis(whole, axis, 0).astype(sharding.travel_dtype)
             for path, whole in gradients.items()
+            if (axis := self._axis[path]) is not None
         }
+        staying = {path: whole for path, whole in gradients.items() if path not in moved}
+        if sharding.reduce_dtype != "mixed" or not moved:
+            return staying | moved
+        devices = math.prod(map(sharding.size, GATHERED_AXES))
+        return staying | {_TOGETHER: jnp.concatenate([moved[path].reshape(devices, -1) for path in sorted(moved)], 1)}
+
+    def send(self, gradients: Arrays) -> Arrays:
+        """Starts the scatter of one layer's gradients along `fsdp`."""
+        send = self._spec.sharding.send_gradient
+        return {path: send(whole) if self._travels(path) else whole for path, whole in gradients.items()}
+
+    def receive(self, sent: Arrays) -> Arrays:
+        """This device's shards of their sum."""
+        sent, receive = dict(sent), self._spec.sharding.receive_gradient
+        if (together := sent.pop(_TOGETHER, None)) is not None:
+            shapes = {path: shape for path, shape in sorted(self._shard_shapes.items()) if self._travels(path)}
+            parts = lax.split(together, [math.prod(shape) for shape in shapes.values()], axis=2)
+            sent |= {path: part.reshape(-1, *shapes[path]) for path, part in zip(shapes, parts, strict=True)}
+        return {path: receive(each) if self._travels(path) else each for path, each in sent.items()}
 
     def scatter(self, gradients: Arrays) -> Arrays:
-        """This device's shards of one layer's gradients, summed along `fsdp`."""
-        scatter = self._spec.sharding.scatter_gradient
-        return {path: whole if self._axis[path] is None else scatter(whole) for path, whole in gradients.items()}
+        return self.receive(self.send(gradients))
+
+    def _travels(self, path: str) -> bool:
+        return path == _TOGETHER or self._axis[path] is not None
 
     def as_stored(self, stacked: Arrays) -> Arrays:
         return {path: jnp.moveaxis(stack, 1, 1 + (self._axis[path] or 0)) for path, stack in stacked.items()}

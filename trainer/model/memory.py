@@ -1,12 +1,16 @@
 """An estimate of what a device holds during a step, and what its layers keep for the backward pass. Imports no JAX."""
 
+import copy
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from longstride.data.packing import Packing
 from longstride.trainer.config import Config
+from longstride.trainer.model.cudnn_limits import Call, obstacle
+from longstride.trainer.model.layer_kinds import layer_kinds
 from longstride.trainer.model.parts.grouped_query import ATTENDED
 from longstride.trainer.model.parts.part import Weight
 from longstride.trainer.model.size import (
@@ -46,6 +50,8 @@ class Memory:
     """With the copy of its own shards in the compute dtype."""
     activations: float
     logits: float
+    workspace: float
+    """Of cuDNN's backward pass."""
     total: float
     available: float | None
     fits: bool | None
@@ -58,11 +64,15 @@ def checkpoint_bytes(config: Config) -> int:
 
 
 def estimate_memory(
-    config: Config, sizes: Sizes, shapes: Sequence[tuple[int, int]], device_memory: float | None
+    config: Config,
+    sizes: Sizes,
+    shapes: Sequence[tuple[int, int]],
+    device_memory: float | None,
+    generation: int | None = None,
 ) -> Memory:
     """For the most demanding of a run's shapes."""
     available = device_memory and GPU_MEMORY_FRACTION * device_memory
-    steps = (StepMemory(config, sizes, shape) for shape in shapes)
+    steps = (StepMemory(config, sizes, shape, generation) for shape in shapes)
     return max((step.estimate(step.remat(available), available) for step in steps), key=lambda memory: memory.total)
 
 
@@ -76,29 +86,55 @@ def width_of(dtype: str) -> int:
 
 
 class StepMemory:
-    """For a batch of `shape` (rows, seq_len) on a mesh of `sizes`."""
+    """For a batch of `shape` (rows, seq_len) on a mesh of `sizes`, of GPUs of this major compute capability."""
 
-    def __init__(self, config: Config, sizes: Sizes, shape: tuple[int, int]) -> None:
-        model, gathered = config.model, devices_along(sizes, GATHERED_AXES)
-        self._config, self._model, self._tensor = config, model, sizes["tensor"]
-        self._shards, self._layers = gathered if model.dim % gathered == 0 else 1, len(stacks(model)["layers"].layers)
-        self._activations = layer_activations(model, shape[1])
-        self.sizes, self.seq_len = sizes, shape[1]
-        self.rows = math.ceil(shape[0] / (batch_parts(sizes) * passes(sizes, config.train.microbatches)))
-        self.tokens = self.rows * shape[1] / sizes["context"]
+    def __init__(self, config: Config, sizes: Sizes, shape: tuple[int, ...], generation: int | None = None) -> None:
+        model = config.model
+        self._config, self._model, self._generation = config, model, generation
+        self._batch, self.seq_len, self._layers = *shape, len(stacks(model)["layers"].layers)
+        self.activations, self._flops = layer_activations(model, self.seq_len), flops_per_token(model, self.seq_len)
+        self._weights = [list(each(model).values()) for each in (layer_weights, tables, stored_weights)]
+        self._state_bytes = checkpoint_bytes(config) / sum(math.prod(weight.shape) for weight in self._weights[-1])
+        self.windows = Counter(kind.window for kind in layer_kinds(model))
+        """How many layers have each."""
+        self._lay_out(sizes, config.train.microbatches)
+
+    def on(self, sizes: Sizes, microbatches: int) -> Self:
+        """The same step in another layout. This is much faster than starting afresh."""
+        other = copy.copy(self)
+        other._lay_out(sizes, microbatches)
+        return other
+
+    def _lay_out(self, sizes: Sizes, microbatches: int) -> None:
+        model, gathered = self._model, devices_along(sizes, GATHERED_AXES)
+        self.sizes, self._tensor, self._shards = sizes, sizes["tensor"], gathered if model.dim % gathered == 0 else 1
+        self.passes = passes(sizes, microbatches)
+        self.rows = math.ceil(self._batch / (batch_parts(sizes) * self.passes))
+        self.chunks = row_chunks(sizes, self.rows)
+        self.tokens = self.rows * self.seq_len / sizes["context"]
         """Of a microbatch, on the devices that share it along `tensor`."""
-        self.layer_weights = self._gathered(layer_weights(model).values())
-        self.table_weights = self._gathered(tables(model).values())
+        self.layer_weights, self.table_weights, self._all_weights = map(self._gathered, self._weights)
+        documents, devices = Packing.of(self._config.data).mask_attention, devices_along(sizes, ("tensor", "context"))
+        rows, slots = self.rows // self.chunks, model.max_documents if documents else 1
+        heads, kv_heads = max(1, model.heads // devices), math.lcm(model.kv_heads, devices) // devices
+        self.attention = Call(rows, slots, self.seq_len, self.seq_len, heads, kv_heads, model.head_dim)
+        """One call, before its backward pass is cut into chunks."""
+        self._workspace, generation = 0, self._generation or 0
+        self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(model, generation, documents)
+        if self.uses_cudnn:
+            windows = (window if (window or 0) < self.seq_len else None for window in self.windows)
+            deterministic = self._config.xla.deterministic
+            self._workspace = max(self.attention.largest_workspace(generation, deterministic, w) for w in windows)
 
     def remat(self, available: float | None) -> Remat:
         """What `model.remat` keeps. `auto` takes first what saves the most work for each byte, until memory is full."""
         policy, layers = self._model.remat, range(self._layers)
         if policy != "auto" or available is None:
             levels = ("attention", "dots", "none")[: {"full": 0, "attention": 1, "dots": 2}.get(policy)]
-            return (LayerGroup(layers, frozenset(n for n, a in self._activations.items() if a.kept_by in levels)),)
+            return (LayerGroup(layers, frozenset(n for n, a in self.activations.items() if a.kept_by in levels)),)
         kept: frozenset[str] = frozenset()
         room = available - self.estimate((LayerGroup(layers, kept),), available).total
-        for name in sorted(self._activations, key=lambda name: -self._activations[name].flops / self._bytes(name)):
+        for name in sorted(self.activations, key=lambda name: -self.activations[name].flops / self._bytes(name)):
             if (count := max(0, int(room // self._bytes(name)))) < self._turns:
                 first = max(len(layers) - count, int(self._turns > len(layers)))
                 groups = LayerGroup(layers[:first], kept), LayerGroup(layers[first:], kept | {name})
@@ -108,26 +144,29 @@ class StepMemory:
 
     def recomputed(self, remat: Remat) -> float:
         """The FLOPs that are done twice, as a share of the model's."""
-        again = (len(g.layers) * a.flops for g in remat for name, a in self._activations.items() if name not in g.keeps)
-        return sum(again) / flops_per_token(self._model, self.seq_len)
+        again = (len(g.layers) * a.flops for g in remat for name, a in self.activations.items() if name not in g.keeps)
+        return sum(again) / self._flops
 
     def estimate(self, remat: Remat, available: float | None) -> Memory:
         model, layer, table, stages = self._model, self.layer_weights, self.table_weights, self.sizes["pipeline"]
-        weights = stored_weights(model).values()
-        own = self._gathered(weights) / self._shards
+        own = self._all_weights / self._shards
         width, columns = width_of(model.compute_dtype), model.padded_vocab / self._tensor
         operand = 1 if model.fp8 and not model.experts else width
         of_layers, of_stage = own - table / self._shards, (stages > 1) * math.ceil(self._layers / stages) * layer
+        reduced = 2 if self._config.optimizer.reduce_dtype == "bfloat16" else 4
         kept = [len(group.layers) * self._kept_bytes(group.keeps) for group in remat]
         parts = (
-            checkpoint_bytes(self._config) * own / sum(math.prod(weight.shape) for weight in weights),
+            self._state_bytes * own,
             # The tables' gradients are summed whole. Two layers' are on their way to being scattered.
-            4 * ((of_stage or of_layers) + table + 2 * layer * (self._shards > 1)),
+            4 * ((of_stage or of_layers) + table) + 2 * reduced * layer * (self._shards > 1),
             operand * ((of_stage or (operand < 4) * of_layers) + 2 * layer) + width * table,
             sum(kept) + (self._turns - self._layers) * self._kept_bytes(remat[0].keeps) + self._working_bytes(),
             2 * width * min(self.tokens * columns, model.loss_chunk * columns or GPU_LOGITS),
+            self._workspace,
         )
-        return Memory(*parts, sum(parts), available, None if available is None else sum(parts) <= available)
+        # The logits are gone before the layers' backward pass begins.
+        total = sum(parts) - min(parts[-2], parts[-1] + self._working_bytes())
+        return Memory(*parts, total, available, None if available is None else total <= available)
 
     @property
     def _turns(self) -> int:
@@ -155,13 +194,12 @@ class StepMemory:
     def _layer_bytes(self) -> float:
         """Each named activation comes with about one more of its size."""
         scores = 2 * self._model.heads * self.seq_len if self._model.attention == "reference" else 0
-        return 2 * sum(map(self._bytes, self._activations)) + self._bytes_of(scores)
+        return 2 * sum(map(self._bytes, self.activations)) + self._bytes_of(scores)
 
     def _bytes(self, name: str) -> float:
         """cuDNN keeps a float32 for each head and position, and in a packed row once for each possible document."""
-        documents = self._model.max_documents if Packing.of(self._config.data).mask_attention else 1
-        statistics = 4 * documents * self._model.heads if name == ATTENDED else 0
-        width = self._activations[name].width * (self._tensor if self._activations[name].is_whole else 1)
+        statistics = 4 * self.attention.slots * self._model.heads if name == ATTENDED else 0
+        width = self.activations[name].width * (self._tensor if self.activations[name].is_whole else 1)
         return self._bytes_of(width) + self.tokens * statistics / self._tensor
 
     def _bytes_of(self, width: int) -> float:

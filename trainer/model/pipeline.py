@@ -76,17 +76,17 @@ class Pipeline:
         return self._weights.as_stored(totals)
 
     def _up(self, passes: list[LayerPasses], first: int, turn: Array, work: _Work, x: Hidden, stack: Stack) -> Any:
-        arguments = x, work.weights, work.layer, work.contexts, None
+        arguments = x, work.weights, work.layer, work.contexts
         if len(passes) == 1 and not self._spec.fp8:
-            return forward_into(stack, turn - first, passes[0], *arguments)[:2]
-        y, residuals, _ = _choose(work.kind, [partial(each.forward, *arguments) for each in passes])
+            return forward_into(stack, turn - first, passes[0], *arguments)
+        y, residuals = _choose(work.kind, [partial(each.forward, *arguments) for each in passes])
         return y, write(stack, turn - first, residuals)
 
     def _down(
         self, passes: list[LayerPasses], first: int, stack: Stack, turn: Array, work: _Work, d_y: Hidden, totals: Stack
     ) -> Any:
         d_y = tuple(jnp.where(work.is_due, each, 0) for each in d_y)
-        arguments = d_y, read(stack, turn - first), work.weights, work.layer, work.contexts, None
+        arguments = d_y, read(stack, turn - first), work.weights, work.layer, work.contexts
         d_x, gradients, _ = _choose(work.kind, [partial(each.backward, *arguments) for each in passes])
         return d_x, add_to(totals, work.place, gradients)
 

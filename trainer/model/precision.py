@@ -61,6 +61,10 @@ class Precision:
         weight's is going to be `turned` to [out, in], it is made that way round."""
         return _linear(self, turned, x, weight, operands)
 
+    def linears(self, x: Array, weights: list[Array], operands: tuple[Operand, list[Operand]]) -> list[Array]:
+        """`linear` by each of several weights that are not in fp8, with one backward pass for all."""
+        return _linears(self, x, weights, operands)
+
 
 def _fp8_product(formula: str, a: Array, b: Array, precision: lax.Precision | None, result: str) -> Array:
     """`jnp.einsum` refuses two kinds of fp8, and would widen them."""
@@ -87,3 +91,17 @@ def _linear_backward(precision: Precision, turned: bool, operands: Any, dy: Arra
 
 
 _linear.defvjp(_linear_forward, _linear_backward)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _linears(precision: Precision, x: Array, weights: list[Array], operands: Any) -> list[Array]:
+    return [precision.einsum("ti,io->to", operands[0], each, precision.activations) for each in operands[1]]
+
+
+def _linears_backward(precision: Precision, operands: Any, d_ys: list[Array]) -> tuple[Array, list[Array], None]:
+    joined = operands[0], jnp.concatenate(operands[1], axis=1)
+    d_x, d_weights, _ = _linear_backward(precision, False, joined, jnp.concatenate(d_ys, axis=1))
+    return d_x, list(lax.split(d_weights, [d_y.shape[1] for d_y in d_ys], axis=1)), None
+
+
+_linears.defvjp(lambda precision, *given: (_linears.fun(precision, *given), given[-1]), _linears_backward)

@@ -39,7 +39,7 @@ def add_to(totals: Stack, index: Any, values: Any) -> Stack:
     return write(totals, index, jax.tree.map(jnp.add, read(totals, index, keepdims=True), values))
 
 
-def forward_into(stack: Stack, place: Any, passes: LayerPasses, *arguments: Any) -> tuple[Any, Stack, Any]:
+def forward_into(stack: Stack, place: Any, passes: LayerPasses, *arguments: Any) -> tuple[Any, Stack]:
     """`passes.forward`, with the stack in place of the residuals.
 
     The rest of the layer reads a residual from the stack, so the kernel that makes it can write it there. If the layer
@@ -51,5 +51,5 @@ def forward_into(stack: Stack, place: Any, passes: LayerPasses, *arguments: Any)
         stack[chunk][number] = write(stack[chunk][number], place, residual)
         return read(stack[chunk][number], place)  # type: ignore[no-any-return]
 
-    x, _, arriving = passes.forward(*arguments, store=store)  # type: ignore[misc]
-    return x, stack, arriving
+    x, _ = passes.forward(*arguments, store=store)  # type: ignore[misc]
+    return x, stack

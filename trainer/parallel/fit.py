@@ -14,10 +14,16 @@ _MOST_DEVICES, _MOST_MESHES = 2**20, 200_000
 
 
 def fit_problems(config: Config, sizes: Sizes, shapes: Shapes) -> list[str]:
-    """The last names the nearest mesh that fits."""
+    """The last names the nearest layout that fits."""
     shapes = list(shapes)
     if not (problems := list(_problems(config, sizes, shapes, copies=config.mesh.fsdp == "auto"))):
         return []
+
+    turns = passes(sizes, config.train.microbatches)
+    for fewer in range(min(turns - 1, min(shapes)[0] // devices_along(sizes, BATCH_AXES), _MOST_MESHES), 0, -1):
+        train = config.train.model_copy(update={"microbatches": fewer * sizes["pipeline"]})
+        if not any(_problems(config.model_copy(update={"train": train}), sizes, shapes, config.mesh.fsdp == "auto")):
+            return [*problems, f"It fits this mesh with: train.microbatches={train.microbatches}"]
 
     def distance(other: Sizes) -> float:
         return sum(abs(math.log(other[axis] / sizes[axis])) for axis in AXES)
@@ -27,10 +33,41 @@ def fit_problems(config: Config, sizes: Sizes, shapes: Shapes) -> list[str]:
     return problems
 
 
+def config_shapes(config: Config) -> list[tuple[int, int]]:
+    """Of its phases. A ramp of the batch size has more."""
+    shapes = [(config.train.batch_size, config.data.seq_len)]
+    for phase in config.data.phases:
+        shapes.append((phase.batch_size or shapes[-1][0], phase.seq_len or shapes[-1][1]))
+    return shapes
+
+
+def largest_shape(shapes: Shapes) -> tuple[int, int]:
+    return max(shapes, key=lambda shape: (math.prod(shape), shape[1]))
+
+
 def fitting_meshes(config: Config, devices: int, shapes: Shapes) -> Iterator[dict[str, int]]:
     """All those that divide the model and the batches, and split the state."""
     meshes = itertools.islice(_meshes(devices, AXES), _MOST_MESHES * (devices <= _MOST_DEVICES))
     return (sizes for sizes in meshes if not any(_problems(config, sizes, shapes, copies=False)))
+
+
+def replica_problem(config: Config, sizes: Sizes, shapes: Shapes) -> str | None:
+    """Why the job could not go on with `launch.min_replicas` copies of the state, if it could not."""
+    least, rows = config.launch.min_replicas, math.gcd(*(rows for rows, _ in shapes))
+    if least is None:
+        return None
+    if least > sizes["data"]:
+        return f"launch.min_replicas is {least}, but mesh.data is only {sizes['data']}."
+    each = devices_along(sizes, BATCH_AXES) // sizes["data"] * passes(sizes, config.train.microbatches)
+    if least == sizes["data"] or rows % (least * each) == 0:
+        return None
+    possible = " or ".join(str(count) for count in range(sizes["data"] - 1, 0, -1) if rows % (count * each) == 0)
+    return (
+        f"launch.min_replicas is {least}, but a batch of {rows:,} rows does not divide among {least} replicas that "
+        f"each take a multiple of {each:,}. "
+        + (f"Set it to {possible}, or make" if possible else "Make")
+        + f" train.batch_size a multiple of {math.lcm(least, sizes['data']) * each:,}."
+    )
 
 
 def overrides(sizes: Sizes, now: Sizes) -> list[str]:

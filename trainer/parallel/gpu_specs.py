@@ -21,6 +21,19 @@ class Gpu:
     memory_bandwidth: float
     compute_capability: tuple[int, int]
     cores: int
+    link_bandwidth: float
+    """At which it sends to the other GPUs of its host: half of the data sheet's figure for NVLink, or for PCIe."""
+    rack: int = 0
+    """The GPUs that NVLink joins across hosts, where it does."""
+
+    @property
+    def generation(self) -> int:
+        return self.compute_capability[0]
+
+    @property
+    def in_a_host(self) -> int:
+        """The usual number."""
+        return 4 if self.rack else 8
 
     def peak(self, dtype: str) -> float:
         return self.float32_flops if dtype == "float32" else self.half_flops
@@ -29,17 +42,17 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("A100", 80 * 10**9, 312e12, None, 19.5e12, 2.039e12, (8, 0), 108),
-        Gpu("A100-40GB", 40 * 10**9, 312e12, None, 19.5e12, 1.555e12, (8, 0), 108),
-        Gpu("H100", 80 * 10**9, 989e12, 1979e12, 67e12, 3.35e12, (9, 0), 132),
-        Gpu("H100-PCIe", 80 * 10**9, 756e12, 1513e12, 51e12, 2.0e12, (9, 0), 114),
-        Gpu("H100-NVL", 94 * 10**9, 835e12, 1670e12, 60e12, 3.9e12, (9, 0), 132),
-        Gpu("H200", 141 * 10**9, 989e12, 1979e12, 67e12, 4.8e12, (9, 0), 132),
-        Gpu("H200-NVL", 141 * 10**9, 835e12, 1670e12, 60e12, 4.8e12, (9, 0), 132),
-        Gpu("B200", 180 * 10**9, 2250e12, 4500e12, 75e12, 8.0e12, (10, 0), 148),
-        Gpu("GB200", 186 * 10**9, 2500e12, 5000e12, 80e12, 8.0e12, (10, 0), 152),
-        Gpu("B300", 270 * 10**9, 2250e12, 4500e12, 75e12, 7.7e12, (10, 3), 148),
-        Gpu("GB300", 279 * 10**9, 2500e12, 5000e12, 80e12, 8.0e12, (10, 3), 152),
+        Gpu("A100", 80 * 10**9, 312e12, None, 19.5e12, 2.039e12, (8, 0), 108, 300e9),
+        Gpu("A100-40GB", 40 * 10**9, 312e12, None, 19.5e12, 1.555e12, (8, 0), 108, 300e9),
+        Gpu("H100", 80 * 10**9, 989e12, 1979e12, 67e12, 3.35e12, (9, 0), 132, 450e9),
+        Gpu("H100-PCIe", 80 * 10**9, 756e12, 1513e12, 51e12, 2.0e12, (9, 0), 114, 64e9),
+        Gpu("H100-NVL", 94 * 10**9, 835e12, 1670e12, 60e12, 3.9e12, (9, 0), 132, 64e9),
+        Gpu("H200", 141 * 10**9, 989e12, 1979e12, 67e12, 4.8e12, (9, 0), 132, 450e9),
+        Gpu("H200-NVL", 141 * 10**9, 835e12, 1670e12, 60e12, 4.8e12, (9, 0), 132, 64e9),
+        Gpu("B200", 180 * 10**9, 2250e12, 4500e12, 75e12, 8.0e12, (10, 0), 148, 900e9),
+        Gpu("GB200", 186 * 10**9, 2500e12, 5000e12, 80e12, 8.0e12, (10, 0), 152, 900e9, rack=72),
+        Gpu("B300", 270 * 10**9, 2250e12, 4500e12, 75e12, 7.7e12, (10, 3), 148, 900e9),
+        Gpu("GB300", 279 * 10**9, 2500e12, 5000e12, 80e12, 8.0e12, (10, 3), 152, 900e9, rack=72),
     )
 }
 

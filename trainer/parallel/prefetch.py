@@ -28,6 +28,7 @@ class DevicePrefetcher:
     def __init__(self, loader: Loader, recipe: Recipe, mesh: Mesh, depth: int) -> None:
         self._loader, self._recipe, self._mesh, self._depth = loader, recipe, mesh, depth
         self._ready: deque[DeviceBatch] = deque()
+        self._segment_ids: deque[np.ndarray] = deque()
         self.error: LongstrideError | None = None
 
     def fill(self) -> None:
@@ -41,9 +42,15 @@ class DevicePrefetcher:
             else:
                 batch_size, _ = self._recipe.shape(loaded.step)
                 self._ready.append(DeviceBatch(to_devices(loaded.batch, self._mesh, batch_size), loaded.state))
+                self._segment_ids.append(loaded.batch.segment_ids)
 
     def take(self) -> DeviceBatch:
+        self._segment_ids.popleft()
         return self._ready.popleft()
+
+    def segment_ids(self, ahead: int) -> np.ndarray | None:
+        """Of this process's rows, `ahead` batches after the one that was taken last. None if there is no such batch."""
+        return self._segment_ids[ahead - 1] if ahead <= len(self._segment_ids) else None
 
     def raise_error(self) -> None:
         if self.error is not None:

@@ -11,7 +11,7 @@ from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import XlaConfig
 from longstride.trainer.parallel.allocator import keep_freed_memory
-from longstride.trainer.parallel.gpu_flags import DETERMINISTIC_FLAGS, gpu_flags
+from longstride.trainer.parallel.gpu_flags import DETERMINISTIC_FLAGS, gpu_flags, network_flags
 from longstride.trainer.parallel.install import PLUGINS, has_cuda_plugin, installed
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def prepare_process(config: Config) -> None:
         ask_for_gpu_memory()
         if config.xla.deterministic:
             os.environ.setdefault("NCCL_ALGO", "Ring")
-    set_xla_flags((*gpu_flags(config.xla), *PATIENT_FLAGS) if on_gpu else (), config.xla)
+    set_xla_flags((*gpu_flags(config.xla), *network_flags(config), *PATIENT_FLAGS) if on_gpu else (), config.xla)
 
 
 def expects_gpu() -> bool:

@@ -48,11 +48,27 @@ class Sharding:
         gather = partial(lax.all_gather, axis_name=self._in_use(along), axis=axis, tiled=True)
         return _as_bytes(gather, shard) if self._in_use(along) else shard
 
+    @property
+    def travel_dtype(self) -> str:
+        """Of gradients on their way to being scattered."""
+        return "bfloat16" if self.reduce_dtype == "mixed" else self.reduce_dtype
+
     def scatter_gradient(self, whole: Array, axis: int = 0, along: Axes = GATHERED_AXES) -> Array:
-        if not (along := self._in_use(along)):
+        """This device's shard of the sum, in float32."""
+        if not self._in_use(along):
             return whole
-        summed = lax.psum_scatter(whole.astype(self.reduce_dtype), along, scatter_dimension=axis, tiled=True)
-        return summed.astype(jnp.float32)  # type: ignore[no-any-return]
+        return self.receive_gradient(self.send_gradient(whole, axis, along))
+
+    def send_gradient(self, whole: Array, axis: int = 0, along: Axes = GATHERED_AXES) -> Array:
+        """The collective of a scatter. A ring rounds its sum at every hop, so `mixed` sends each part to its owner."""
+        whole, along = whole.astype(self.travel_dtype), self._in_use(along)
+        if self.reduce_dtype != "mixed":
+            return lax.psum_scatter(whole, along, scatter_dimension=axis, tiled=True)  # type: ignore[no-any-return]
+        parts = whole.reshape(*whole.shape[:axis], math.prod(map(self.size, along)), -1, *whole.shape[axis + 1 :])
+        return lax.all_to_all(jnp.moveaxis(parts, axis, 0), along, 0, 0, tiled=True)  # type: ignore[no-any-return]
+
+    def receive_gradient(self, sent: Array) -> Array:
+        return sent.sum(axis=0, dtype=jnp.float32) if self.reduce_dtype == "mixed" else sent.astype(jnp.float32)
 
     def exchange(self, x: Array, along: str, split: int = 0, join: int = 0) -> Array:
         """Each device gets its own part of every device's axis `split`, and joins them along axis `join`."""
@@ -90,7 +106,7 @@ class Sharding:
     def sum_copies(self, gradient: Array, spec: PartitionSpec, exactly: bool = False) -> Array:
         """Add up the gradients of all the devices that hold this same part of a weight."""
         copies = self._in_use([axis for axis in AXES if axis not in jax.tree.leaves(tuple(spec))])
-        dtype = "float32" if exactly else self.reduce_dtype
+        dtype = "float32" if exactly or self.reduce_dtype == "mixed" else self.reduce_dtype
         return lax.psum(gradient.astype(dtype), copies).astype(jnp.float32) if copies else gradient
 
     def map_whole_matrices(self, function: Callable[[Array], Array], shards: Array, axes: Axes) -> Array:

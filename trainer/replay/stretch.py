@@ -22,6 +22,7 @@ from longstride.trainer.config.changes import code_changes
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Record
+from longstride.trainer.model.compute_spec import training_spec
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.parallel.prefetch import local_rows, to_devices
@@ -30,7 +31,7 @@ from longstride.trainer.replay.recorded import Recorded
 from longstride.trainer.run.first_state import check_state_fits, state_at_zero, state_of_branch
 from longstride.trainer.run.setup import code_in_use
 from longstride.trainer.state import TrainState, abstract_state
-from longstride.trainer.step import StepMetrics, compile_step, place_requests
+from longstride.trainer.step import StepMetrics, compile_step, has_crowded_rows, place_requests
 
 
 def replay_stretch(recorded: Recorded, config: Config, peers: Peers) -> Record:
@@ -66,7 +67,8 @@ def _run(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> Iterat
         peers.from_leader("open the corpus", lambda: open_catalog(config.data, vocab_size).to_json())
     )
     state = _first_state(recorded, config, mesh, peers)
-    compiled = functools.cache(lambda shape: compile_step(config, mesh, shape)[0])
+    spec = training_spec(config, mesh)
+    compiled = functools.cache(lambda shape, crowded: compile_step(config, mesh, shape, crowded=crowded)[0])
     loader = Loader(
         recorded.recipe,
         catalog,
@@ -79,7 +81,8 @@ def _run(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> Iterat
     with contextlib.closing(loader):
         for loaded in loader:
             shape, lr = recorded.recipe.shape(loaded.step), np.float32(recorded.records[loaded.step]["lr"])
-            state, metrics = compiled(shape)(state, to_devices(loaded.batch, mesh, shape[0]), lr, requests)
+            batch = to_devices(loaded.batch, mesh, shape[0])
+            state, metrics = compiled(shape, has_crowded_rows(spec, batch))(state, batch, lr, requests)
             yield loaded.step, state, metrics
 
 

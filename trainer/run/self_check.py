@@ -1,33 +1,36 @@
 """Before a job's first step on a GPU, each path that only a GPU runs is compared with a plain one on a small input."""
 
 import logging
+import math
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
 from longstride.trainer.config.mesh import MeshConfig
 from longstride.trainer.loss import loss_and_gradients
-from longstride.trainer.model.compute_spec import compute_spec, training_spec
+from longstride.trainer.model.compute_spec import compiler_options, compute_spec, training_spec
 from longstride.trainer.model.kernel_checks import refusal, verify_attention, verify_fp8
 from longstride.trainer.model.random import Key
 from longstride.trainer.model.transformer import flatten, init_params
+from longstride.trainer.parallel.axes import GATHERED_AXES, batch_parts, devices_along
 from longstride.trainer.parallel.mesh import build_mesh
 
 log = logging.getLogger(__name__)
 
-_SMALL = {"layers": 5, "dim": 128, "heads": 2, "kv_heads": 1, "mlp_dim": 256, "vocab_size": 256, "init_std": 0.05}
 _PLAIN = {"scan": "false", "remat": "none", "fp8": "false", "compute_dtype": "float32", "attention": "reference"}
 _ROWS, _SEQ = 4, 128
 _FLOAT16_SCALE = 1024.0
 
 
 def check_gpu_paths(config: Config, mesh: Mesh) -> None:
-    """On one of this process's devices. Raises CheckFailedError."""
+    """Every process must call it. Raises CheckFailedError."""
     spec = training_spec(config, mesh)
     if spec.precision.on_cpu:
         return
@@ -36,7 +39,7 @@ def check_gpu_paths(config: Config, mesh: Mesh) -> None:
         verify_attention(compute_spec(config.model, mesh))
     if spec.fp8:
         verify_fp8(spec)
-    verify_gradients(config)
+    verify_gradients(config, mesh)
     if jax.process_index() > 0:
         return
     if spec.attention == "blockwise" and config.model.attention == "auto":
@@ -44,32 +47,32 @@ def check_gpu_paths(config: Config, mesh: Mesh) -> None:
     log.info(f"The {spec.attention} attention kernel{', the fp8 products' * spec.fp8} and the gradients are right.")
 
 
-def verify_gradients(config: Config) -> float:
-    """Those of a small model, with microbatches and looping if the real one does, against those of unrolled layers
-    in float32. Returns the largest error, as a share of a gradient's norm."""
-    model, mesh = config.model, build_mesh(MeshConfig(), jax.local_devices()[:1])
-    shape, simpler = dict(_SMALL), dict(_PLAIN)
-    if model.experts:  # Tiles take half of the tokens. In 16 bits all experts are active, or rounding would choose.
-        active, dense = 2 if model.compute_dtype == "float32" else 8, min(model.experts.dense_layers, 1)
-        experts = {"count": 8, "active": active, "mlp_dim": 64, "dense_layers": dense, "capacity": 0.5}
-        shape |= {f"experts.{key}": value for key, value in experts.items()}
-        simpler["experts.capacity"] = "8"
-    small = with_overrides(config, [f"model.{key}={value}" for key, value in shape.items()])
-    small = with_overrides(small, [f"model.scan={model.scans}", f"train.batch_size={_ROWS}", "train.microbatches=2"])
-    if model.window:  # A pattern that repeats within so few layers, and a window that hides something.
-        small = with_overrides(small, [f"model.window={_SEQ // 4}", "model.window_pattern=LG"])
+def verify_gradients(config: Config, mesh: Mesh) -> float:
+    """Those of a small model on the real mesh, with microbatches and the real one's loops and collectives, against
+    those of unrolled layers in float32 on one device. Returns the largest error, as a share of a gradient's norm."""
+    model, small, alone = config.model, _small(config, mesh), build_mesh(MeshConfig(), jax.local_devices()[:1])
+    simpler = _PLAIN | ({"experts.capacity": "8"} if model.experts else {})
     plain = with_overrides(small, [*(f"model.{key}={value}" for key, value in simpler.items()), "train.microbatches=1"])
-    params = jax.jit(partial(init_params, training_spec(small, mesh)))(Key.of(0))
+    params = jax.device_get(jax.jit(partial(init_params, training_spec(plain, alone)))(Key.of(0)))
     ids = np.random.default_rng(0).integers(small.model.vocab_size, size=(_ROWS, _SEQ + 1), dtype=np.int32)
     ones = np.ones((_ROWS, _SEQ), np.int32)
     batch = Batch(ids[:, :-1], ids[:, 1:], ones.cumsum(axis=1, dtype=np.int32) - 1, ones, ones > 0)
-    found, wanted = (
-        flatten(
-            jax.jit(partial(loss_and_gradients, each, mesh))(params, batch, np.zeros(2, np.uint32), _FLOAT16_SCALE)[1]
-        )
-        for each in (small, plain)
-    )
-    tolerance = 0.3 if model.fp8 else 1e-3 if model.compute_dtype == "float32" else 0.05
+
+    def gradients(config: Config, mesh: Mesh, copies: int) -> dict[str, Any]:
+        """Copies of the batch have the same mean gradient as the batch."""
+
+        def run(params: Any, batch: Batch) -> Any:
+            batch = jax.tree.map(lambda rows: jnp.tile(rows, (copies, 1)), batch)
+            key = jnp.zeros(2, jnp.uint32)
+            return loss_and_gradients(config, mesh, params, batch, key, _FLOAT16_SCALE * copies, crowded=False)[1]
+
+        whole, options = NamedSharding(mesh, PartitionSpec()), compiler_options(training_spec(config, mesh))
+        inputs = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, whole, x.__getitem__), (params, batch))
+        return flatten(jax.device_get(jax.jit(run, out_shardings=whole, compiler_options=options)(*inputs)))
+
+    found, wanted = gradients(small, mesh, batch_parts(mesh.shape)), gradients(plain, alone, 1)
+    is_exact = model.compute_dtype == small.optimizer.reduce_dtype == "float32"
+    tolerance = 0.3 if model.fp8 else 1e-3 if is_exact else 0.05
     errors = {
         path: float(np.linalg.norm(found[path] - each) / (np.linalg.norm(each) + 1e-12))
         for path, each in wanted.items()
@@ -78,3 +81,23 @@ def verify_gradients(config: Config) -> float:
         if not error <= tolerance:
             raise refusal(f"The backward pass is off by {error:.1%} in the gradient of {path}", "model.scan=false")
     return max(errors.values())
+
+
+def _small(config: Config, mesh: Mesh) -> Config:
+    """Five layers, each as narrow as the mesh allows."""
+    model, sizes, gathered = config.model, mesh.shape, devices_along(mesh.shape, GATHERED_AXES)
+    dim, width = math.lcm(128, gathered if model.dim % gathered == 0 else 1), math.lcm(256, sizes["tensor"])
+    heads = {"heads": sizes["tensor"] * math.lcm(2, sizes["context"]), "kv_heads": sizes["tensor"]}
+    keys: dict[str, object] = {"layers": 5, "dim": dim, "mlp_dim": width, "vocab_size": width, **heads}
+    keys |= {"init_std": 0.05 * (128 / dim) ** 0.5, "scan": model.scans, "dropout": 0}
+    if model.experts:  # Tiles take half of the tokens. In 16 bits all experts are active, or rounding would choose.
+        count, dense = math.lcm(8, sizes["expert"]), min(model.experts.dense_layers, 1)
+        experts = {"count": count, "active": 2 if model.compute_dtype == "float32" else count, "dense_layers": dense}
+        keys |= {f"experts.{key}": value for key, value in experts.items()}
+        keys |= {"experts.mlp_dim": math.lcm(64, sizes["tensor"]), "experts.capacity": 0.5}
+    if model.window:  # A pattern that repeats within so few layers, and a window that hides something.
+        keys |= {"window": _SEQ // 4, "window_pattern": "LG"}
+    changes = [f"model.{key}={value}" for key, value in keys.items()]
+    if config.optimizer.reduce_dtype == "bfloat16":  # Adding up equal copies would round the same way every time.
+        changes.append("optimizer.reduce_dtype=float32")
+    return with_overrides(config, [*changes, f"train.microbatches={2 * sizes['pipeline']}"])

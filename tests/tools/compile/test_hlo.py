@@ -1,9 +1,10 @@
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from longstride.tools.compile import estimate, hlo, target
 from longstride.tools.compile.collectives import Collective, collectives
+from longstride.tools.compile.rates import Transfer
 from longstride.trainer.parallel.axes import AXES
 from support.commands import call
 
@@ -53,7 +54,7 @@ SCHEDULE = """HloModule step
   ROOT %d = f32[100] add(%s, %s)
 }
 
-%crowded (p: f32[10,100]) -> f32[10,100] {
+%tile (p: f32[10,100]) -> f32[10,100] {
   %p = f32[10,100] parameter(0)
   ROOT %c = f32[10,100] copy(%p)
 }
@@ -69,8 +70,8 @@ ENTRY %main () -> f32[100] {
   %twice.1 = f32[100] fusion(%stack), calls=%double
   %gathered = f32[200] all-gather-done(%g)
   %n = f32[10,3] custom-call(%stack), custom_call_target="__cublas$lt$matmul$f8", {"lhs_contracting_dimensions":["1"]}
-  %a = bf16[1,2,10,5] custom-call(%q), custom_call_target="attention_backward"
-  %w = f32[10,100] while(%stack), condition=%crowded, body=%crowded, metadata={op_name="jvp(rare)/while"}
+  %a = (bf16[1,2,10,5], u8[64]) custom-call(%q, %q), custom_call_target="__cudnn$fmhaSoftmaxBackward", CAUSAL
+  %w = f32[10,100] while(%stack), condition=%tile, body=%tile, metadata={op_name="jvp(tiles)/while"}
 }
 """
 
@@ -87,20 +88,35 @@ def test_collectives_are_counted_through_loops_and_placed_on_the_mesh():
 
 
 def test_an_estimate_counts_slices_and_hides_only_what_runs_beside_something():
-    module = hlo.Module(SCHEDULE, rare="rare")
+    module = hlo.Module(SCHEDULE)
+    module.turns = {"tiles": 0}
     assert estimate.memory_traffic(module) == [
         estimate.Kernel("store f32[10,100]", 1, 800),
         estimate.Kernel("twice f32[100]", 1, 800),
     ]
     assert estimate.product_flops(module) == {"products": 6000, "fp8_products": 6000, "attention": 5000}
-    sizes = dict.fromkeys(AXES, 1) | {"fsdp": 2}
-    rates = estimate.Rates(products=1000, fp8_products=2000, attention=500, memory=100, link=20)
-    # The first product hides 6 of the copy's 8 seconds. The gather takes 20, and 16 have gone when it is needed.
-    assert estimate.step_seconds(module, sizes, rates) == pytest.approx(
-        {"products": 6 + 3, "attention": 10, "memory": 2 + 8, "collectives": 4}
+    assert estimate.largest_workspace(module) == 64
+    # The first matmul hides 6 of the copy's 8 seconds. The gather takes 20, and 16 have gone when it is needed.
+    spent = {"products": 6 + 3, "attention": 10, "memory": 2 + 8, "contention": 0, "collectives": 4, "host": 0.5}
+    assert played(module) == pytest.approx(spent)
+
+
+def test_a_loop_of_unknown_length_costs_its_expected_turns_and_a_wait_for_the_host_at_each():
+    module = hlo.Module(SCHEDULE)
+    module.turns = {"tiles": 3}
+    assert estimate.host_waits(module) == 4
+    assert (played(module)["host"], played(module)["memory"]) == (4 * 0.5, 10 + 2 * 3 * 80)
+
+
+def played(module):
+    rates = SimpleNamespace(
+        matmul_seconds=lambda flops, size, fp8: flops / (2000 if fp8 else 1000),
+        attention_seconds=lambda call, seen, backward: call.flops(seen, backward) / 500,
+        traffic_seconds=lambda size: size / 100,
+        transfer=lambda kind, sent, mesh, axes: Transfer(0, sent / 20, 0, False),
+        host_wait_seconds=0.5,
     )
-    far = replace(rates, network=10, network_axes=("fsdp",))
-    assert estimate.step_seconds(module, sizes, far)["collectives"] == pytest.approx(24)
+    return estimate.play(module, dict.fromkeys(AXES, 1) | {"fsdp": 2}, rates).spent
 
 
 def test_arrays_inside_fusions_take_no_memory():
@@ -109,7 +125,11 @@ def test_arrays_inside_fusions_take_no_memory():
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("cluster.gpu=V100", "is not one of A100"), ("cluster.hosts=1M", "at most 131,072"), ("run.seed=1", "[compile]")],
+    [
+        ("cluster.gpu=V100", "is not one of A100"),
+        ("cluster.hosts=1000000", "at most 131,072"),
+        ("run.seed=1", "[compile]"),
+    ],
 )
 def test_the_command_refuses_what_it_cannot_compile(monkeypatch, override, message):
     monkeypatch.setattr(target.metadata, "entry_points", lambda group: [])

@@ -33,7 +33,7 @@ def test_every_shipped_config_and_the_shortest_have_a_plan(name, tmp_path):
     report = plan(name)
     assert min(report["parameters"], report["corpus_bytes"], report["checkpoint_bytes"]) > 0
     assert report["memory"]["fits"]
-    assert 0 < report["compute"]["mfu"] <= 0.5
+    assert 0 < report["compute"]["mfu"] <= 0.6
     assert "Checkpoints" in call("plan", name).expect(0).out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["7b.yaml", "bare.yaml"]
 
@@ -58,9 +58,34 @@ def test_days_and_cost_follow_the_mfu():
 @pytest.mark.parametrize("every", ["auto", "1h", "500 steps", "3B tokens"])
 def test_a_deadline_gives_the_mfu_that_just_meets_it(every):
     common = ["7b.yaml", "cluster.deadline=30 days", f"checkpoint.every={every}"]
-    mfu = plan(*common)["compute"]["mfu"]
+    mfu = plan(*common)["compute"]["mfu_for_deadline"]
     assert not warnings_about(plan(*common, f"cluster.mfu={mfu * 1.001}"), "cluster.deadline")
     assert warnings_about(plan(*common, f"cluster.mfu={mfu * 0.999}"), "cluster.deadline")
+
+
+def test_a_missed_deadline_is_named_with_a_network_that_would_meet_it():
+    slow = plan("500b", "cluster.network=1GB/s")
+    assert slow["compute"]["days"] > 76
+    [warning] = warnings_about(slow, "misses cluster.deadline")
+    assert "cluster.network=400Gb/s" in warning
+
+
+@pytest.mark.parametrize("rate", ["400 Gb/s", "400Gbps", "400 Gbit/s", "50 GB/s", "50GBps", "null"])
+def test_a_network_is_given_in_bits_or_bytes_and_is_400_gigabits_by_default(rate):
+    assert input_named(plan("7b.yaml", f"cluster.network={rate}"), "Network, for each GPU")["value"] == 50e9
+
+
+def test_a_number_of_replicas_that_the_batch_cannot_follow_is_refused():
+    assert "Set it to 4 or 2 or 1" in call("plan", "500b", "launch.min_replicas=3").expect(2).err
+    assert "mesh.data is only 5" in call("plan", "500b", "launch.min_replicas=6").expect(2).err
+
+
+def test_a_config_that_is_moved_to_more_hosts_gets_the_first_suggestion():
+    moved = ["8b", "cluster.hosts=4"]
+    best = plan(*moved, "--suggest", "--confirm=0")["layouts"][0]["overrides"]
+    assert warnings_about(plan(*moved), " ".join(best))
+    assert " ".join(best) in call("compile", *moved).expect(2).err
+    assert not warnings_about(plan(*moved, *best), "layout")
 
 
 def test_phases_count_with_their_own_length_and_batch():

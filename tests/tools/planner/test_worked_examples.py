@@ -13,15 +13,21 @@ LLAMA_405B = {
     "model": {"layers": 126, "dim": 16384, "heads": 128, "kv_heads": 8, "mlp_dim": 53248, "vocab_size": 128256},
     "data": {"seq_len": 8192, "sources": {"web": {"path": "absent", "stock": "15T"}}},
     "train": {"batch_size": 2048, "length": "15T tokens"},
-    "mesh": {"data": 16, "fsdp": 128, "tensor": 8},
-    "cluster": {"gpu": "H100", "hosts": 2048, "gpus_per_host": 8, "price": 2.5, "deadline": "54 days"}
+    "mesh": {"data": 2, "fsdp": 1024, "tensor": 8},
+    "cluster": {"gpu": "H100", "hosts": 2048, "gpus_per_host": 8, "price": 2.5, "deadline": "54 days", "mfu": 0.4}
     | {"failures": {"count": 419, "time": "54 days"}},
 }
 
 
+def at_the_deadline(*arguments):
+    """At the pace that just meets it, which is how both runs were worked out."""
+    needed = plan(*arguments, "cluster.mfu=1")["compute"]["mfu_for_deadline"]
+    return plan(*arguments, f"cluster.mfu={needed * (1 + 1e-9)}")
+
+
 @pytest.fixture(scope="module")
 def run_500b():
-    return plan("500b", "--ignore-measured")
+    return at_the_deadline("500b", "--ignore-measured")
 
 
 @pytest.fixture
@@ -72,10 +78,18 @@ def test_the_500b_run_fits_what_was_bought(run_500b):
     assert run_500b["warnings"] == warnings_about(run_500b, "checkpoint.every")
 
 
+def test_the_500b_run_meets_its_deadline_even_at_the_slow_end_of_the_estimate():
+    report = plan("500b", "--ignore-measured")
+    best, worst = report["timing"]["wall_seconds_range"]
+    assert best < report["timing"]["wall_seconds"] < worst < 76 * 86400
+    assert report["compute"]["mfu"] > 0.48
+    assert report["warnings"] == warnings_about(report, "checkpoint.every")
+
+
 def test_both_checkpoint_sizes_are_printed_side_by_side():
     out = call("plan", "500b", "--ignore-measured").expect(0).out
     assert re.search(r"One checkpoint +6 TB +7 TB", out)
-    assert re.search(r"Workspace with the corpus, of 120 TB +60 TB +65 TB", out)
+    assert re.search(r"Shared store, with the corpus, of 120 TB +60 TB +65 TB", out)
     assert "892 TFLOP/s" in out
 
 
@@ -88,7 +102,9 @@ def test_the_time_to_write_a_405b_checkpoint(llama, rate, seconds):
 
 def test_the_price_of_a_save(llama):
     size = plan(llama)["checkpoint_bytes"]
-    slow, fast = (plan(llama, f"cluster.storage.write={size // (minutes * MINUTE)} B/s") for minutes in (10, 1))
+    slow, fast = (
+        at_the_deadline(llama, f"cluster.storage.write={size // (minutes * MINUTE)} B/s") for minutes in (10, 1)
+    )
     assert round(slow["saving"]["times"]["mtbf"] / MINUTE) == 186
     assert slow["machine"]["hourly_cost"] == 40_960
 
@@ -101,7 +117,8 @@ def test_the_price_of_a_save(llama):
 
 
 def test_a_faster_store_is_worth_what_its_own_plan_would_save(llama):
-    slow, fast = (plan(llama, f"cluster.storage={{read: {r} GB/s, write: {r} GB/s}}")["saving"] for r in (10, 100))
+    stores = (f"cluster.storage={{read: {rate} GB/s, write: {rate} GB/s}}" for rate in (10, 100))
+    slow, fast = (at_the_deadline(llama, store)["saving"] for store in stores)
     [tenfold] = [store for store in slow["faster_stores"] if store["factor"] == 10]
     for way in ("synchronous", "asynchronous"):
         assert tenfold[way] == pytest.approx(slow[way]["cost"] - fast[way]["cost"])

@@ -161,6 +161,15 @@ def test_units():
 
 
 SIZES = ["data.seq_len", "train.batch_size", "eval.seq_len", "eval.batch_size"]
+SIZES += [
+    "model.dim",
+    "model.mlp_dim",
+    "model.vocab_size",
+    "model.window",
+    "model.loss_chunk",
+    "mesh.fsdp",
+    "cluster.hosts",
+]
 
 
 @pytest.mark.parametrize("key", SIZES)

@@ -56,13 +56,13 @@ def test_start_up_refuses_products_that_are_wrong_or_not_in_fp8(monkeypatch):
 def test_start_up_passes_sound_loops_in_fp8():
     """fp8's rounding moves the worst gradient by about 0.2, and the check refuses at 0.3."""
     config, _ = tiny("model.fp8=true", "model.compute_dtype=bfloat16", "model.head_dim=64")
-    assert 0.01 < verify_gradients(config) < 0.25
+    assert 0.01 < verify_gradients(config, tiny()[1]) < 0.25
 
 
 def test_start_up_refuses_a_loop_that_loses_a_microbatch(monkeypatch):
     monkeypatch.setattr(layer_loop.LayerLoop, "_add", lambda _, *arguments: layer_loop.write(*arguments))
     with pytest.raises(CheckFailedError, match=r"backward pass is off by .* layers/"):
-        verify_gradients(tiny("model.attention=reference")[0])
+        verify_gradients(*tiny("model.attention=reference"))
 
 
 def test_float16_is_refused():

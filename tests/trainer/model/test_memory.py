@@ -43,7 +43,7 @@ def test_auto_keeps_less_if_the_compiler_needs_more_than_was_estimated(monkeypat
         seen.append(kept)
         return estimates.estimate(kept, None).total + 1e6
 
-    monkeypatch.setattr(step, "trace_step", lambda config, mesh, shape, kept: SimpleNamespace(lower=lambda: kept))
+    monkeypatch.setattr(step, "trace_step", lambda config, mesh, shape, kept, _: SimpleNamespace(lower=lambda: kept))
     monkeypatch.setattr(step, "device_bytes", lambda size: (0, size))
     needed, kept = step.compile_step(config, mesh, (8, 64), compile)
     assert (len(seen), kept, needed <= usable) == (compilations, seen[-1], remat == "auto")

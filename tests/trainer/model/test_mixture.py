@@ -11,6 +11,8 @@ from longstride.trainer.config.model import ExpertsConfig
 from longstride.trainer.model import experts, router
 from longstride.trainer.model.size import active_parameter_count, flops_per_token, parameter_count
 from longstride.trainer.run.self_check import verify_gradients
+from longstride.trainer.state import init_state
+from longstride.trainer.step import make_step, place_requests
 from support.commands import call
 from support.models import assert_close, gradients, packed_batch, plain_gradients, random_params, tiny
 from support.runs import assert_same_run, metrics, tiny_config
@@ -33,6 +35,7 @@ def expected(*overrides):
     ("model", "overrides"),
     [
         ((SOFTMAX,), ()),
+        (("model.experts={count: 8, active: 1, mlp_dim: 6}",), ()),
         ((SOFTMAX,), ("mesh.expert=4", "train.microbatches=2", "model.remat=full")),
         ((SIGMOID, "model.layers=4"), ("mesh.expert=2", "mesh.pipeline=2", "mesh.tensor=2", *TIGHT)),
         pytest.param((SIGMOID, "model.layers=4"), ("model.scan=false", "mesh.fsdp=2"), marks=pytest.mark.chaos),
@@ -54,8 +57,8 @@ def test_loss_gradients_and_counts_are_those_of_a_plain_mixture(model, overrides
 
 def test_start_up_checks_the_tiles_as_a_gpu_takes_them(monkeypatch):
     """There several experts get a tile in each turn."""
-    monkeypatch.setattr(experts, "_Tiles", lambda first, rows, _, real=experts._Tiles: real(first, rows, 3))
-    assert verify_gradients(tiny(SOFTMAX, "model.attention=reference")[0]) < 1e-4
+    monkeypatch.setattr(experts.Tiles, "of", lambda *given, real=experts.Tiles.of: real(*given)._replace(at_a_time=3))
+    assert verify_gradients(*tiny(SOFTMAX, "model.attention=reference", "mesh.expert=2")) < 1e-4
 
 
 def test_the_bias_moves_towards_an_even_load_and_the_load_is_stored():
@@ -65,6 +68,13 @@ def test_the_bias_moves_towards_an_even_load_and_the_load_is_stored():
     assert state["bias"].tolist() == [[0.5, 1, 1.5, 1.5], [1, 1, 1, 1]]
     assert state["load"].tolist() == [[3, 1, 0, 0], [1, 1, 1, 1]]
     assert jax.device_get(load) == (3, 0, 0.25)
+
+
+@pytest.mark.parametrize(("frozen", "moves"), [("[]", True), ("[layers/mlp/router]", False)])
+def test_a_frozen_router_keeps_its_bias_too(frozen, moves):
+    config, mesh = tiny("model.experts={count: 4, active: 2, mlp_dim: 6, balance: bias}", f"optimizer.frozen={frozen}")
+    state, _ = make_step(config, mesh)(init_state(config, mesh), BATCH, np.float32(1e-3), place_requests(mesh, 0))
+    assert np.asarray(state.params["layers"]["mlp"]["bias"]).any() == moves
 
 
 def test_a_resumed_run_has_the_same_bits_and_its_balancing_state(tmp_path):

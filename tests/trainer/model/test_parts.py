@@ -58,14 +58,14 @@ def test_a_weight_with_three_axes_is_stored_and_counts_flops(toy):
 def test_an_export_refuses_a_weight_with_no_name_and_parts_with_no_family(toy):
     with pytest.raises(InputError, match="params/layers/mlp/in has no name in transformers"):
         tensor_groups(toy()[0].model, "llama")
-    with pytest.raises(InputError, match=r"no model with model\.parts\.mlp=toy"):
+    with pytest.raises(InputError, match=r"exports to has model\.parts\.mlp=toy"):
         to_settings(toy()[0].model, max_length=8, dtype="float32")
 
 
 def test_an_export_refuses_a_part_that_claims_a_family_whose_weights_are_others(toy, monkeypatch):
     monkeypatch.setattr(TwoBranches, "hf_families", lambda _: ("llama",))
     monkeypatch.setattr(TwoBranches, "weights", lambda _: {"bias": Weight({"norm": 16}, "bias")})
-    with pytest.raises(InputError, match=r"no model with model\.layers\.0\.mlp\.bias as it is here"):
+    with pytest.raises(InputError, match=r"exports to has model\.layers\.0\.mlp\.bias as it is here"):
         to_settings(toy()[0].model, max_length=8, dtype="float32")
 
 

@@ -37,6 +37,7 @@ def test_the_installed_jaxlib_takes_the_flags_that_matter_and_the_users_own_win(
         "--xla_gpu_enable_latency_hiding_scheduler=true",
         "--xla_gpu_deterministic_ops=true",
         *setup.PATIENT_FLAGS,
+        *gpu_flags.network_flags(Config()),
         "--xla_gpu_enable_while_loop_double_buffering=false",
         "--xla_gpu_enable_triton_gemm=true",
         "--xla_gpu_autotune_level=1",
@@ -47,7 +48,7 @@ def test_the_installed_jaxlib_takes_the_flags_that_matter_and_the_users_own_win(
 def test_a_flag_of_ours_that_jaxlib_lacks_is_left_out_aloud(monkeypatch, caplog):
     caplog.set_level("INFO", "longstride")
     monkeypatch.setattr(gpu_flags, "OVERLAP_FLAGS", ("--xla_gpu_retired=true",))
-    assert flags_on_a_gpu() == [*gpu_flags.GPU_FLAGS, *setup.PATIENT_FLAGS]
+    assert flags_on_a_gpu() == [*gpu_flags.GPU_FLAGS, *gpu_flags.network_flags(Config()), *setup.PATIENT_FLAGS]
     assert "--xla_gpu_retired" in caplog.text
 
 

@@ -42,14 +42,13 @@ class GroupedQueryAttention(Part):
     def apply(self, block: "Block", x: "Array") -> "Array":
         m = self.model
 
-        def heads(name: str) -> "Array":
-            y = block.project(x, name)
+        def heads(name: str, y: "Array") -> "Array":
             y = block.keep((y + block.weight(f"{name}_bias")).astype(y.dtype) if m.qkv_bias else y, name)
             if m.qk_norm == "whole" and name != "v":
                 y = block.rms_norm(y, f"{name}_norm")
             return y.reshape(*block.context.segment_ids.shape, -1, m.head_dim)
 
-        q, k, v = map(heads, "qkv")
+        q, k, v = map(heads, "qkv", block.project_each(x, "qkv"))
         if m.qk_norm is True:
             q, k = block.rms_norm(q, "q_norm"), block.rms_norm(k, "k_norm")
         if m.attention_scale:  # The kernels divide by the root of `head_dim` themselves.

@@ -1,0 +1,213 @@
+"""A step's schedule, sketched from the config alone, for the timeline on which `compile` plays XLA's own.
+
+It needs no compiler, so `plan` can take its pace from it and `--suggest` can try thousands of layouts. The counts of
+bytes and kernels here are those that XLA's programs have, and `make gpu-compile` holds the two estimates together.
+"""
+
+import math
+from typing import NamedTuple
+
+from longstride.tools.compile.rates import Rates, Transfer
+from longstride.tools.compile.timeline import Timeline
+from longstride.trainer.config import Config
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model import expert_tiles, size
+from longstride.trainer.model.cudnn_limits import Call
+from longstride.trainer.model.layer_kinds import visible_scores
+from longstride.trainer.model.memory import Remat, StepMemory, width_of
+from longstride.trainer.model.parts.grouped_query import ATTENDED
+from longstride.trainer.model.parts.part import Activation
+from longstride.trainer.model.weight_groups import muon_flops
+from longstride.trainer.parallel.axes import GATHERED_AXES, devices_along
+
+_ACTIVATION_PASSES = 5
+"""How often the kernels between the matmuls read or write each activation, over both passes."""
+_FP8_PASSES, _ROUTED_PASSES, _LOGIT_PASSES = 5, 13, 5
+"""The same for casts to fp8, for a token on its way to an expert and back, and for a logit."""
+_UPDATE_BYTES, _TILE_BYTES = 40, 24
+"""Moved for each weight by the update, and by a further turn of its expert."""
+_SCORE_BYTES = (28, 44)
+"""Moved for each score in the forward and the backward pass, where attention is not cuDNN's."""
+_KERNELS = 12
+"""Of a sublayer's forward pass, besides its matmuls. Its backward pass has twice as many."""
+
+
+class _Sublayer(NamedTuple):
+    """In one pass, for one chunk of rows."""
+
+    before: list[Transfer]
+    seconds: dict[str, float]
+    after: list[Transfer]
+    weight_gradients: float
+    """The seconds of matmuls that no exchange waits for. XLA leaves them until those have started."""
+
+
+class Part(NamedTuple):
+    """What a sublayer declares."""
+
+    flops: int
+    matrices: list[int]
+    activations: dict[str, Activation]
+    has_experts: bool
+
+
+def sublayer_parts(model: ModelConfig, seq_len: int) -> list[Part]:
+    def declared(slot: size.Slot) -> Part:
+        part = slot.part(model)
+        named = part.activations(seq_len)
+        if slot is size.ATTENTION:
+            named = named | {size.RESIDUAL: size.layer_activations(model, seq_len)[size.RESIDUAL]}
+        matrices = [math.prod(weight.shape) for weight in part.weights().values() if weight.is_matrix]
+        return Part(part.flops(seq_len), matrices, named, part.idle_weights() > 0)
+
+    return [declared(slot) for slot in size.layer_slots(model) if slot.kind != "norm"]
+
+
+class StepSketch:
+    def __init__(self, config: Config, parts: list[Part], step: StepMemory, remat: Remat) -> None:
+        self._config, self._model, self._parts, self._step = config, config.model, parts, step
+        self._mesh, self._width = step.sizes, width_of(config.model.compute_dtype)
+        self._chunks, self._tensor = step.chunks, step.sizes["tensor"]
+        self._tokens, layers = step.tokens / self._chunks, sum(len(group.layers) for group in remat)
+        self._again = {
+            name: sum(len(group.layers) for group in remat if name not in group.keeps) / layers
+            for name in step.activations
+        }
+        """The share of the layers that compute each activation a second time."""
+
+    def play(self, rates: Rates) -> Timeline:
+        model, step, mesh, timeline = self._model, self._step, self._mesh, Timeline()
+        turns, stages = step.passes, mesh["pipeline"]
+        for backward in (False, True):
+            timeline.repeat(self._layer(rates, backward).spent, turns * (model.layers + stages - 1))
+        logits = turns * step.tokens * model.padded_vocab / self._tensor
+        timeline.compute("products", rates.matmul_seconds(6 * logits * model.dim, 0))
+        timeline.compute("memory", rates.traffic_seconds(_LOGIT_PASSES * self._width * logits))
+        own = (model.layers * step.layer_weights + step.table_weights) / devices_along(mesh, GATHERED_AXES)
+        summed = 2 if self._config.optimizer.reduce_dtype == "bfloat16" else 4
+        once = self._collective(rates, "all-reduce", 2 * summed * own, ("data",))
+        once += self._collective(rates, "all-to-all", (self._operand + 4) * own, ("pipeline",))
+        # A stage gathers all its layers when the step begins. Other loops wait only for the first and the last.
+        layers, axes = (math.ceil(model.layers / stages), ("fsdp", "context")) if stages > 1 else (1, GATHERED_AXES)
+        for weights, along, calls in (
+            (step.table_weights, GATHERED_AXES, 1),
+            (layers * step.layer_weights, axes, layers),
+        ):
+            once += self._collective(rates, "all-gather", self._operand * weights, along, calls)
+            once += self._scatter(rates, weights, along, calls)
+        timeline.wait(timeline.now + sum(transfer.seconds for transfer in once))
+        timeline.compute("memory", rates.traffic_seconds(_UPDATE_BYTES * own))
+        if self._config.optimizer.kind == "muon":
+            timeline.compute("products", muon_flops(self._config, math.prod(mesh.values())) / rates.products)
+        return timeline
+
+    @property
+    def _operand(self) -> int:
+        return 1 if self._model.fp8 and not self._model.experts else self._width
+
+    def _layer(self, rates: Rates, backward: bool) -> Timeline:
+        """One turn of a loop. Each chunk's exchanges run beside the other's matmuls, and the weights' beside both."""
+        timeline, weights = Timeline(), self._step.layer_weights
+
+        def start(transfers: list[Transfer]) -> float:
+            return max((timeline.start(each, each.on_network) for each in transfers), default=0.0)
+
+        sublayers = [self._sublayer(rates, part, backward) for part in self._parts[:: -1 if backward else 1]]
+        if self._mesh["pipeline"] > 1:
+            sent = self._tokens * self._model.dim * self._width / self._tensor
+            hop = [rates.transfer("collective-permute", sent, self._mesh, ("pipeline",))]
+            timeline.wait(start(hop) if self._chunks == 1 else 0)
+            whole_layer = hop * 2 * (self._chunks > 1)
+        else:
+            whole_layer = self._collective(rates, "all-gather", self._operand * weights, GATHERED_AXES)
+            if backward:
+                whole_layer += self._scatter(rates, weights, GATHERED_AXES, 1)
+        ready = [start(sublayers[0].before) for _ in range(self._chunks)]
+        arrives = start(whole_layer)
+        for sublayer, following in zip(sublayers, [*(each.before for each in sublayers[1:]), []], strict=True):
+            for chunk in range(self._chunks):
+                timeline.wait(ready[chunk])
+                for part, seconds in sublayer.seconds.items():
+                    timeline.compute(part, seconds)
+                ready[chunk] = start(sublayer.after + following)
+                timeline.compute("products", sublayer.weight_gradients)
+        timeline.wait(max(arrives, *ready))
+        return timeline
+
+    def _sublayer(self, rates: Rates, part: Part, backward: bool) -> _Sublayer:
+        model, step, tokens, width = self._model, self._step, self._tokens / self._tensor, self._width
+        named = part.activations
+        scores = named[ATTENDED].flops if ATTENDED in named else 0
+        again = sum(self._again[name] * each.flops for name, each in named.items() if name != ATTENDED)
+        flops = tokens * ((1 + backward) * (part.flops - scores) + backward * again)
+        weights = sum(part.matrices) / self._tensor / (self._mesh["expert"] if part.has_experts else 1)
+        fp8, kernels = model.fp8 and not part.has_experts, len(part.matrices) * (1 + backward)
+        products = rates.matmul_seconds(flops, weights * (self._operand + 8 * backward), fp8, kernels)
+        late = backward * products * tokens * (part.flops - scores) / (flops or 1)
+        passed = (_ACTIVATION_PASSES + _FP8_PASSES * fp8) * sum(each.width for each in named.values())
+        moved = tokens * width * passed * (1 + backward) / 3
+        moved += backward * (self._tensor > 1) * self._tokens * 3 * model.dim  # Summing the gathered input's gradient.
+        seconds = {"products": products - late, "memory": rates.traffic_seconds(moved, _KERNELS * (1 + backward))}
+        along_tensor = self._collective(rates, "all-gather", self._tokens * model.dim * width, ("tensor",))
+        before, after = along_tensor * (1 + backward), list(along_tensor)
+        if scores:
+            seconds["attention"] = self._attention(rates, backward)
+            call = step.attention
+            each_head = call.rows * call.queries * call.head_dim * width
+            inward = self._collective(
+                rates, "all-to-all", each_head * (call.heads + 2 * call.kv_heads), ("context",), 3
+            )
+            outward = self._collective(rates, "all-to-all", each_head * call.heads, ("context",))
+            before += inward + outward * backward
+            after += inward if backward else outward
+        if model.experts and part.has_experts:
+            routed = self._tokens * model.experts.active * model.dim * width
+            exchange = self._collective(rates, "all-to-all", routed * model.experts.exchange_capacity, ("expert",))
+            before, after = before + exchange * (1 + backward), after + exchange
+            trips = _ROUTED_PASSES * (1 + bool(exchange)) * (1 + backward) / 3
+            further = self._further_turns(rates, backward)
+            seconds["memory"] += rates.traffic_seconds(trips * routed) + further["memory"]
+            seconds["products"] += further["products"]
+        return _Sublayer(before, seconds, after, late)
+
+    def _attention(self, rates: Rates, backward: bool) -> float:
+        def blockwise(call: Call, seen: float, backward: bool) -> float:
+            moved = _SCORE_BYTES[backward] * call.rows * call.heads * call.queries * seen
+            return rates.matmul_seconds(call.flops(seen, backward), 0) + rates.traffic_seconds(moved)
+
+        call, seconds = self._step.attention, 0.0
+        kernel = rates.attention_seconds if self._step.uses_cudnn else blockwise
+        for window, layers in self._step.windows.items():
+            seen = visible_scores(call.queries, window) / call.queries / 2
+            forward = kernel(call, seen, False)
+            both = kernel(call, seen, True) + self._again[ATTENDED] * forward
+            seconds += (both if backward else forward) * layers / self._model.layers
+        return seconds
+
+    def _further_turns(self, rates: Rates, backward: bool) -> dict[str, float]:
+        """Of the loop that takes what did not fit in the experts' first matmul. Its backward pass starts afresh."""
+        experts, dim = self._model.experts, self._model.dim
+        assert experts is not None
+        tiles = expert_tiles.Tiles.of(experts, int(self._tokens), self._mesh["expert"], on_cpu=False)
+        expected = expert_tiles.expected_turns(experts, self._step, rates.expert_spread)[expert_tiles.TILE_LOOP]
+        turns = expected * (1 + self._again["routed"] * backward / 3)
+        weights, rows = tiles.at_a_time * 3 * dim * experts.mlp_dim / self._tensor, tiles.at_a_time * tiles.rows
+        moved = _TILE_BYTES * weights + _ROUTED_PASSES * rows * (dim + experts.mlp_dim) * self._width
+        share = 0.75 if backward else 0.25
+        return {
+            "products": turns * share * rates.matmul_seconds(8 * weights * tiles.rows, 0, kernels=12),
+            "memory": turns * share * rates.traffic_seconds(moved, 4 * _KERNELS),
+        }
+
+    def _scatter(self, rates: Rates, weights: float, axes: tuple[str, ...], calls: int) -> list[Transfer]:
+        dtype = self._config.optimizer.reduce_dtype
+        kind = "all-to-all" if dtype == "mixed" else "reduce-scatter"
+        return self._collective(rates, kind, width_of(dtype) * weights, axes, calls)
+
+    def _collective(
+        self, rates: Rates, kind: str, whole: float, axes: tuple[str, ...], calls: int = 1
+    ) -> list[Transfer]:
+        """Of `whole` bytes in all, if there is more than one device along `axes`."""
+        if (devices := devices_along(self._mesh, axes)) == 1:
+            return []
+        return [rates.transfer(kind, whole * (1 - 1 / devices), self._mesh, axes, calls)]

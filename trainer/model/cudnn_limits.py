@@ -1,0 +1,96 @@
+"""Which attention cuDNN can compute, and how much workspace its backward pass takes. Imports no JAX.
+
+`make gpu-compile` holds both to the real library.
+"""
+
+from typing import NamedTuple
+
+from longstride.trainer.config.model import ModelConfig
+
+WORKSPACE_LIMIT = 2**33
+"""For the scores of one deterministic call. It is a constant because the size of the calls decides the rounding."""
+FEWEST_SLOTS = 2
+"""JAX takes a call with fewer slots in a row for one that is not packed."""
+MOST_UNROLLED = 4
+"""Up to so many chunks each get calls of their own size. More go through a loop."""
+WHOLE_ROW = "whole_row"
+"""The scope of that loop's call, which is given all the keys of a row and uses those before its chunk."""
+_SMALLEST_CHUNK = 128
+
+
+def obstacle(model: ModelConfig, generation: int, documents: bool) -> str | None:
+    """Why cuDNN cannot compute this model's attention on a GPU of this major compute capability, or None if it can."""
+    if generation < 8:
+        return "it needs an A100 or later"
+    if documents and generation < 9:
+        return "it needs an H100 or later to keep documents apart"
+    if model.compute_dtype == "float32":
+        return "it needs model.compute_dtype to be bfloat16 or float16"
+    widest = 256 if generation == 9 else 128
+    if generation > 9 and model.head_dim == 256:
+        return "on this GPU it keeps documents apart only up to a model.head_dim of 128" if documents else None
+    if model.head_dim % 8 or model.head_dim > widest:
+        return f"on this GPU it needs model.head_dim to be a multiple of 8, up to {widest}"
+    return None
+
+
+class Call(NamedTuple):
+    """The shapes of one call of cuDNN."""
+
+    rows: int
+    slots: int
+    """For the documents of a packed row, or 1."""
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def score_bytes(self) -> int:
+        """Of a full matrix of 16-bit scores for every slot and head."""
+        return 2 * self.rows * self.slots * self.heads * _whole_tiles(self.queries) * _whole_tiles(self.keys)
+
+    def flops(self, seen: float, backward: bool) -> float:
+        """If a query sees this many keys on average. The backward pass computes the scores again."""
+        return (10 if backward else 4) * self.rows * self.heads * self.queries * seen * self.head_dim
+
+    def workspace(self, generation: int, deterministic: bool) -> int:
+        """Of the backward pass, in bytes. It may be a little too high, and is never too low.
+
+        Before Blackwell, the deterministic backward pass writes out the gradient of every score.
+        """
+        is_padded = self.slots > 1 and self.head_dim % 16  # Then each slot has sums of its own.
+        sums = 4 * self.head_dim * (2 * self.slots if is_padded else 1)
+        shared_keys = 8 * self.head_dim * (self.kv_heads < self.heads)
+        vectors = self.rows * self.heads * (self.queries * (4 * self.slots + sums) + self.keys * shared_keys)
+        return 2**16 + vectors + self.score_bytes * (deterministic and generation < 10)
+
+    def chunk(self, generation: int, deterministic: bool, window: int | None) -> int | None:
+        """How many queries a backward call may take, so that its workspace stays small. None means all of them."""
+        if not deterministic or generation != 9 or self.score_bytes <= WORKSPACE_LIMIT:
+            return None
+        chunk = self.queries
+        while chunk > _SMALLEST_CHUNK:
+            chunk = _whole_tiles(-(-chunk // 2))
+            within, earlier = self.chunked(chunk, None)
+            # A window's own length cannot be cut, so it does not count here.
+            if max(within.score_bytes, 0 if window else earlier.score_bytes) <= WORKSPACE_LIMIT:
+                break
+        return chunk
+
+    def chunked(self, chunk: int, window: int | None) -> tuple["Call", "Call"]:
+        """A chunk's two calls: for the keys within it, and for those before it."""
+        within = self._replace(slots=max(self.slots, FEWEST_SLOTS), queries=chunk, keys=chunk)
+        queries, keys = (window + chunk, window + chunk) if window else (chunk, -(-self.keys // chunk) * chunk)
+        return within, self._replace(slots=FEWEST_SLOTS, queries=queries, keys=keys)
+
+    def largest_workspace(self, generation: int, deterministic: bool, window: int | None) -> int:
+        """Among the calls that this one's backward pass is cut into."""
+        chunk = self.chunk(generation, deterministic, window)
+        calls = self.chunked(chunk, window) if chunk else (self,)
+        return max(call.workspace(generation, deterministic) for call in calls)
+
+
+def _whole_tiles(length: int) -> int:
+    return -(-length // 128) * 128
