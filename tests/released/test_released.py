@@ -89,6 +89,8 @@ def test_a_stage_resumes_without_its_parent_and_keeps_its_milestone(stored):
 @pytest.mark.usefixtures("one_device")
 def test_a_milestone_by_tokens_stays(stored):
     call("checkpoint", "verify", "run@3").expect(0)
+    listed = call("checkpoint", "list", "run", "--json").expect(0).json["checkpoints"]
+    assert [each["step"] for each in listed if each["milestone"]] == [3]
     call("train", "job.yaml").expect(0)
     assert steps("run") == [3, 5, 8]
 

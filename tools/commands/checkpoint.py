@@ -136,13 +136,15 @@ def _weights(given: str | None, count: int) -> list[float]:
 
 
 def _describe(listed: "Listed") -> dict[str, Any]:
+    from longstride.trainer.checkpoint.tiers.base import was_milestone
+
     stored = listed.stored
     return {
         "step": listed.step,
         "tier": listed.tier,
         "verified": listed.verified,
         "pinned": listed.pinned,
-        "milestone": bool(stored and stored.milestone),
+        "milestone": stored is not None and was_milestone(stored),
         "generation": stored and stored.generation,
         "bytes": stored and stored.seal and stored.seal.bytes,
         "sealed_at": listed.sealed_at,
