@@ -1,6 +1,7 @@
 """All the sources of a run, opened by one process, checked against each other and the model, and sent to the rest."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -55,7 +56,12 @@ def open_catalog(config: DataConfig, vocab_size: int | None) -> Catalog:
         name: open_source(name, source, vocab_size, patience=patience) for name, source in config.sources.items()
     }
     check_tokenizers(list(sources.values()), vocab_size)
-    _warn_of_unlike_separators(list(sources.values()))
+    for doubt, names in list(_signs_of_another_tokenizer(list(sources.values()), vocab_size)):
+        log.warning("%s", doubt)
+        sources |= {name: replace(sources[name], doubts=(*sources[name].doubts, doubt)) for name in names}
+    opened = {source.bos_id is not None: source.name for source in sources.values() if source.boundaries}
+    if len(opened) > 1:
+        log.warning("The documents of source %s start with a BOS, and those of %s do not.", opened[True], opened[False])
     lengths = {config.seq_len, *(phase.seq_len for phase in config.phases if phase.seq_len)}
     for name, source in sources.items():
         if (row := source.row_length) and any(count % row for count in (*lengths, *source.starts)):
@@ -101,15 +107,22 @@ def check_boundaries(source: Source) -> Source:
     return source
 
 
-def _warn_of_unlike_separators(sources: list[Source]) -> None:
-    """Where shards do not record their tokenizer, this is the only sign that there are two."""
-    ends = {s.separator.id: s for s in sources if s.separator and s.separator.kind == "eos"}
-    if len(ends) > 1 and not all(source.tokenizer for source in ends.values()):
-        listed = ", ".join(f"{source.name} with {eos_id}" for eos_id, source in ends.items())
-        log.warning("Sources end their documents differently: %s. Do they share a tokenizer?", listed)
-    opened = {source.bos_id is not None: source.name for source in sources if source.boundaries}
-    if len(opened) > 1:
-        log.warning("The documents of source %s start with a BOS, and those of %s do not.", opened[True], opened[False])
+def _signs_of_another_tokenizer(sources: list[Source], vocab_size: int | None) -> Iterator[tuple[str, list[str]]]:
+    """Each sign, with the sources that it puts in doubt. Shards that do not record their tokenizer give no others."""
+    advice = "Declaring `tokenizer` for each source settles that."
+    ended = {s.name: s.separator.id for s in sources if s.separator and s.separator.kind == "eos"}
+    if len(set(ended.values())) > 1 and not all(source.tokenizer for source in sources if source.name in ended):
+        examples = {eos_id: name for name, eos_id in ended.items()}
+        listed = ", ".join(f"{name} with {eos_id}" for eos_id, name in examples.items())
+        yield f"Sources end their documents differently: {listed}. Do they share a tokenizer? {advice}", list(ended)
+    for source in sources:
+        is_sized = source.tokenizer and source.tokenizer.vocab_size
+        if not is_sized and vocab_size is not None and vocab_size > int(np.iinfo(source.dtype).max) + 1:
+            yield (
+                f"Source {source.name} holds {source.dtype} tokens, too narrow for model.vocab_size ({vocab_size}). If "
+                f"its tokenizer is the model's, its larger ids were cut short when it was written. {advice}",
+                [source.name] if np.dtype(source.dtype).itemsize > 1 else [],  # Single bytes are no cut ids.
+            )
 
 
 def _separator_occurs(source: Source) -> bool:
@@ -132,14 +145,6 @@ def _check_range(source: Source, vocab_size: int | None) -> None:
         if size > min(room, vocab_size or room) and (loaded := source.load_tokenizer()):
             size = loaded.needed_vocab_size
         needs.append((f"its tokenizer, {tokenizer.name},", size))
-    elif vocab_size is not None and vocab_size > room:
-        log.warning(
-            "Source %s holds %s tokens, too narrow for model.vocab_size (%d). If its tokenizer is the model's, its "
-            "larger ids were cut short when it was written.",
-            source.name,
-            source.dtype,
-            vocab_size,
-        )
     for what, needed in needs:
         problem = f"Source {source.name}: {what} needs a vocabulary of {needed:,}"
         if needed > room:

@@ -13,7 +13,7 @@ from typing import Any
 
 from longstride.data.base.errors import FaultError, InputError, missing_extra
 from longstride.data.corpus.tokenizer import Tokenizer
-from longstride.data.prepare.config import PrepareConfig
+from longstride.data.prepare.config import FieldsConfig, PrepareConfig
 from longstride.data.prepare.contamination import BenchmarkIndex, index_benchmarks
 from longstride.data.prepare.encoding import choose_tokenizer
 from longstride.data.prepare.fields import MASK_FIELDS, FieldFinder
@@ -28,6 +28,7 @@ from longstride.data.prepare.workspace import INPUT_TIMES, Plan
 log = logging.getLogger(__name__)
 
 _MAY_HOLD_IDS = ("jsonl", "parquet", "arrow", "array_record")
+_NOT_LOSS_MASKS = ("attention_mask", "special_tokens_mask")
 _STATED_ONLY_IF_SET = {
     "input": ("separator", "quotes", "surrogates", "dtype"),
     "fields": ("join", "mask"),
@@ -97,13 +98,11 @@ def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[P
     listing = list_inputs(inputs, config.input, own, is_data)
     first = first_record(listing.files[0]) if listing.files[0].format in _MAY_HOLD_IDS else {}
     ids = None if isinstance(first, Bad) else finder.token_ids(first)
-    names = set() if isinstance(first, Bad) else set(first) - {*MASK_FIELDS, "attention_mask"}
-    if ids and not config.fields.mask and (unread := sorted(name for name in names if "mask" in name)):
-        log.warning(
-            "The field %s is not read. If it has 1 for each token that is scored, name it in fields.mask.", unread[0]
-        )
-    if ids is None and "input_ids" in names:
-        log.warning("The text is tokenized anew. To keep the input's ids and any loss mask: --text-field input_ids")
+    names = set() if isinstance(first, Bad) else set(first)
+    if is_new and (problem := _mask_left_unread(names, ids is not None, config.fields)):
+        raise InputError(f"{listing.files[0].location}: {problem}")
+    if ids is None and "input_ids" in names and "text" not in config.fields.model_fields_set:
+        log.warning("The text is tokenized anew. To keep the input's ids: --text-field input_ids")
     if (
         config.clean.boilerplate
         and not config.clean.html
@@ -125,6 +124,24 @@ def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[P
                     raise InputError(f"{listing.files[0].location}: {doubt}")
                 log.warning("%s", doubt)
     return Request(config, listing, tokenizer, takedown, benchmarks, _version("longstride"))
+
+
+def _mask_left_unread(names: set[str], reads_ids: bool, fields: FieldsConfig) -> str | None:
+    """Without its loss mask, a dataset of chats would be trained on with its prompts. The config may say so."""
+    unknown = sorted(name for name in names - {*MASK_FIELDS, *_NOT_LOSS_MASKS} if "mask" in name)
+    known = [name for name in (fields.mask, *MASK_FIELDS) if name in names]
+    if reads_ids and unknown and "mask" not in fields.model_fields_set:
+        return (
+            f"the field {unknown[0]} would not be read. If it has 1 for each token that is scored, set "
+            f"fields.mask={unknown[0]}. If it is no loss mask, set fields.mask=null."
+        )
+    has_both = not reads_ids and "text" in names and "text" not in fields.model_fields_set
+    if has_both and (masks := known + unknown) and "input_ids" in names:
+        return (
+            f"it has both text and input_ids, and {masks[0]} fits only the ids. To keep those with their loss mask, "
+            "give --text-field input_ids. To tokenize the text anew and score all of it, give --text-field text."
+        )
+    return None
 
 
 def _libraries(config: PrepareConfig) -> list[str]:

@@ -76,7 +76,7 @@ def test_a_large_shard_that_is_edited_between_jobs_is_refused_and_resumes_once_i
     train(tmp_path, sources).expect(0)
 
 
-@pytest.mark.parametrize("fault", ["looks held out", "loss masks in", "usual separator", "right id"])
+@pytest.mark.parametrize("fault", ["looks held out", "loss masks in", "usual separator", "right id", "too narrow"])
 def test_a_run_does_not_add_a_doubtful_source_unasked_but_goes_on_with_one(tmp_path, monkeypatch, fault):
     folder, docs = tmp_path / "input_ids", [[50256, *document] for document in documents(40)]
     source = write_source(folder, docs, "llmc" if fault == "usual separator" else "raw")
@@ -87,7 +87,8 @@ def test_a_run_does_not_add_a_doubtful_source_unasked_but_goes_on_with_one(tmp_p
     elif fault == "right id":
         monkeypatch.setattr(catalog, "SEPARATOR_SEARCH", 100)
         source["eos_id"] = 5000
-    config = load_config(shards.config_file(tmp_path, {"a": source}, vocab_size=50257))
+    vocab_size = 128_256 if fault == "too narrow" else 50_257
+    config = load_config(shards.config_file(tmp_path, {"a": source}, vocab_size=vocab_size))
     opened, recipe, _ = open_run_data(config)
     check = functools.partial(with_corpus_checked, TrainingSchedule(config, recipe), opened)
     with pytest.raises(InputError, match=f"(?s){fault}.*--accept-changes"):

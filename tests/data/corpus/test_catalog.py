@@ -93,6 +93,17 @@ def test_signs_of_a_second_tokenizer_are_warned_of_where_none_is_recorded(tmp_pa
     assert "uint16 tokens, too narrow for model.vocab_size (100000)" in caplog.text
 
 
+def test_signs_of_a_second_tokenizer_put_in_doubt_every_source_that_may_be_the_odd_one(tmp_path):
+    def doubted(sources, **options):
+        return [name for name, source in open_data(sources, **options).catalog.sources.items() if source.doubts]
+
+    source = write_source(tmp_path / "raw", DOCS, "raw")
+    assert doubted({"a": source, "b": source}, vocab_size=65_536) == []
+    assert doubted({"a": source, "b": source, "c": source | {"eos_id": DOCS[0][0]}}) == ["a", "b", "c"]
+    assert doubted({"a": source}, vocab_size=65_537) == ["a"]
+    assert doubted({"a": {"path": "builtin:prose"}}, vocab_size=65_537) == []
+
+
 def test_a_host_that_is_sent_the_catalog_builds_the_sample_corpus_for_itself(tmp_path, monkeypatch):
     opened = open_data({"path": "builtin:prose"})
     expected = as_lists(opened.batch(1))

@@ -54,6 +54,11 @@ def parquet(folder, **columns):
     return folder / "in.parquet"
 
 
+def jsonl(folder, **columns):
+    write_jsonl(folder / "in.jsonl", pa.table(columns).to_pylist())
+    return folder / "in.jsonl"
+
+
 def feather(folder):
     pyarrow.feather.write_feather(pa.table({"ids": pa.array(DOCS, pa.large_list(pa.uint16()))}), folder / "a.arrow")
     return folder / "a.arrow", "--text-field", "ids"
@@ -131,9 +136,27 @@ def test_rows_that_start_with_bos_say_so_and_packed_rows_get_no_eos(tmp_path):
     assert load_tokenizer(tmp_path / "b/train").vocab_size == 4
 
 
-def test_ids_or_a_mask_that_are_passed_over_get_a_warning(tmp_path):
-    for name, column in {"--text-field input_ids": {"text": ["a"]}, "fields.mask": {"mask": [[0]]}}.items():
-        assert name in prepare(tmp_path / name, parquet(tmp_path, input_ids=[[5]], **column), QUICK).expect(0).err
+def test_ids_that_are_passed_over_get_a_warning_if_they_have_no_loss_mask(tmp_path):
+    table = parquet(tmp_path, input_ids=[[5]], text=["a"], attention_mask=[[1]], special_tokens_mask=[[0]])
+    assert "--text-field input_ids" in prepare(tmp_path / "text", table, QUICK).expect(0).err
+    assert "warning" not in prepare(tmp_path / "ids", table, QUICK, "--text-field", "input_ids").expect(0).err
+
+
+@pytest.mark.parametrize("write", [parquet, jsonl])
+@pytest.mark.parametrize(
+    ("columns", "masked", "unmasked"),
+    [
+        ({"assistant_mask": [[0, 1]]}, "fields.mask=assistant_mask", "fields.mask=null"),
+        ({"text": ["ab"], "labels": [[-100, 6]]}, "--text-field input_ids", "--text-field text"),
+    ],
+)
+def test_a_loss_mask_is_left_unread_only_when_asked(tmp_path, write, columns, masked, unmasked):
+    table = write(tmp_path, input_ids=[[5, 6]], **columns)
+    refusal = prepare(tmp_path / "out", table, QUICK).expect(2).err
+    for number, choice in enumerate((unmasked, masked)):
+        assert choice in refusal
+        prepare(tmp_path / str(number), table, QUICK, *choice.split()).expect(0)
+        assert len(list(tmp_path.glob(f"{number}/train/*.loss"))) == number
 
 
 def test_ids_that_spell_the_same_text_are_no_copies(tmp_path):
