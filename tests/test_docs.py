@@ -23,7 +23,7 @@ from support.runs import assert_same_run, events, metrics, records, steps
 from support.sandbox import slurm_cluster
 from support.shards import write_megatron
 
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [DOCS.parent / "README.md", DOCS.parent / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 
 
 @pytest.fixture(autouse=True)
