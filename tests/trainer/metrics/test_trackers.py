@@ -1,7 +1,9 @@
 """W&B offline, and MLflow with a folder for its store or a server of the test's own."""
 
+import contextlib
 import json
 import socket
+import sqlite3
 import sys
 
 import pytest
@@ -90,6 +92,19 @@ def test_a_store_that_comes_back_gets_all_it_missed_under_any_name(tmp_path, mon
     [curve] = [path for path in store.glob("*/*/metrics/train/source_loss/**/*") if path.is_file()]
     assert [int(line.split()[2]) for line in curve.read_text().splitlines()] == list(range(1, 451))
     assert caplog.text.count("fails") == 1
+
+
+def test_the_extra_is_enough_for_mlflows_default_database(tmp_path):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    config = Config(run={"dir": str(tmp_path)}, log={"mlflow": {"uri": uri}, "tracker_wait": 300})
+    trackers.check_installed(config.log)
+    for step in (1, 2):
+        append_record(tmp_path / "metrics.jsonl", {"step": step, "loss": step / 4})
+    with contextlib.chdir(tmp_path):  # MLflow puts its folder of artifacts in the working directory.
+        trackers.MLflow(SinkContext(config, 0, 2, 0, run_id="abc")).flush()
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+        points = database.execute("select step, value from metrics where key = 'train/loss' order by step").fetchall()
+    assert points == [(1, 0.25), (2, 0.5)]
 
 
 def test_a_line_that_is_being_written_waits_for_the_next_look(tmp_path):
