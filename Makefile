@@ -17,9 +17,9 @@ test: $(VENV)/.test
 parity: $(VENV)/.parity
 	TRANSFORMERS4=$(abspath $(VENV)/transformers4) $(PYTEST) -m parity $(ARGS)
 
-# Compiles the shipped configs for their clusters with XLA's GPU compiler. Needs no GPU.
-gpu-compile: $(VENV)/.compile
-	JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compile $(ARGS)
+# Compiles the shipped configs for their clusters with XLA's GPU compiler, and asks cuDNN itself. Needs no GPU.
+gpu-compile: $(VENV)/.cudnn
+	CUDNN_WHEELS=$(abspath $(VENV)/cudnn) JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compile $(ARGS)
 
 # The long fault campaigns.
 chaos: $(VENV)/.test
@@ -55,4 +55,11 @@ $(VENV)/.parity: $(VENV)/.test
 
 $(VENV)/.compile: $(VENV)/.test
 	$(INSTALL) --editable '.[test,compile]'
+	touch $@
+
+# 2 GB. cuDNN compiles with no GPU only at this version, and only with the JAX of Python 3.12 and later.
+$(VENV)/.cudnn: $(VENV)/.compile
+	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
+	  $(INSTALL) --upgrade --target $(VENV)/cudnn 'nvidia-cudnn-cu12==9.23.*' nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12; \
+	fi
 	touch $@

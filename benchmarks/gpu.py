@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, sized to take about ten minutes on one H100.
+"""Everything that needs a GPU, sized to take about a quarter of an hour on one H100.
 
     python benchmarks/gpu.py [--tiny] [--out DIR] [--only PART]...
 
@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 from contender import Contender, exit_on_signals
@@ -117,8 +118,19 @@ def speed_and_save(config: Config, folder: Path) -> Figures:
     }
 
 
-def pytorch(config: Config, folder: Path) -> Figures:
-    with contextlib.closing(Contender(config, folder, "tuned_torch_llama.py")) as peer:
+def deterministic(config: Config, folder: Path) -> Figures:
+    """At full length, where Hopper's backward pass goes in chunks. A second process must repeat the first's steps."""
+    with contextlib.closing(Contender(config, folder)) as ours:
+        ours.run_until(lambda: len(ours.records()) >= TRACE_FROM + TRACED)
+    with contextlib.closing(Contender(config, folder / "again")) as again:
+        again.run_until(lambda: len(again.records()) >= TIMED_TO)
+    first, second = ([(r["loss"], r["grad_norm"]) for r in each.records()[:TIMED_TO]] for each in (ours, again))
+    figures = measured(config, ours)
+    return figures | {"passed": figures["passed"] and first == second, "repeats bit for bit": first == second}
+
+
+def peer_speed(script: str, config: Config, folder: Path) -> Figures:
+    with contextlib.closing(Contender(config, folder, script)) as peer:
         peer.run_until(lambda: len(peer.records()) >= TIMED_TO)
     return speed(config, step_seconds(peer))
 
@@ -161,7 +173,7 @@ def estimated(config: Config, folder: Path) -> Figures:
         "MFU": estimate["mfu"],
         "seconds in products": seconds["products"],
         "seconds in attention": seconds["attention"],
-        "seconds in the rest": seconds["memory"] + seconds["collectives"],
+        "seconds in the rest": estimate["step_seconds"] - seconds["products"] - seconds["attention"],
         "bytes a token in the rest": round(estimate["bytes_per_token"]),
     }
 
@@ -174,9 +186,11 @@ PARTS: dict[str, tuple[Callable[[Config, Path], Figures], str, list[str]]] = {
     "fp8": (speed_and_profile, "1b", [*TIMED, "data.packing=stream", "model.fp8=true"]),
     "experts": (speed_and_profile, "1b", [*TIMED, "data.packing=stream", *MIXTURE]),
     "documents": (speed_and_save, "1b", [*TIMED, "data.packing=document", f"checkpoint.every={SAVE_AT} steps"]),
-    "pytorch": (pytorch, "1b", TIMED),
+    "deterministic": (deterministic, "1b", [*TIMED, "data.packing=document", "xla.deterministic=true"]),
+    "scan": (partial(peer_speed, "scanned_llama.py"), "1b", TIMED),
+    "pytorch": (partial(peer_speed, "tuned_torch_llama.py"), "1b", TIMED),
 }
-ESTIMATED = ("stream", "fp8", "experts", "documents")
+ESTIMATED = ("stream", "fp8", "experts", "documents", "deterministic")
 
 
 def attempt(action: Callable[[], Figures]) -> Figures:
@@ -188,7 +202,7 @@ def attempt(action: Callable[[], Figures]) -> Figures:
 
 
 def run_part(name: str, config: Config, folder: Path, estimates: dict[str, Future]) -> Figures:
-    if name in ESTIMATED or name == "pytorch":
+    if name in (*ESTIMATED, "scan", "pytorch"):
         wait(estimates.values())  # Nothing else runs while steps are timed.
     started = time.monotonic()
     figures = attempt(lambda: PARTS[name][0](config, folder)) | {"seconds taken": round(time.monotonic() - started)}

@@ -63,6 +63,11 @@ def test_loss_and_gradients_are_those_of_a_plain_float32_llama(batch, override, 
     assert_close(gradients(config, mesh, params, BATCHES[batch]), wanted, tolerance)
 
 
+def test_a_backward_pass_in_chunks_passes_the_start_up_check():
+    spec = training_spec(*tiny(*HALF, "xla.deterministic=true"))
+    assert 0 < verify_attention(spec) < TOLERANCE["bfloat16"]
+
+
 def test_changing_one_document_does_not_move_the_others_logits():
     config, mesh = tiny(*HALF)
     logits = jax.jit(functools.partial(loss.logits, config.model, mesh, random_params(config.model)))

@@ -35,7 +35,7 @@ def environment(folder):
     subprocess.run(compiler, input=f"static char token[64];\n{source}", text=True, check=True)
     libraries = os.pathsep.join(map(str, [folder, *wheels.glob("*/lib")]))
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"LD_LIBRARY_PATH": libraries, "PYTHONPATH": path}
+    return os.environ | {"JAX_PLATFORMS": "cpu", "LD_LIBRARY_PATH": libraries, "PYTHONPATH": path}
 
 
 def install():

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from longstride.trainer.config.model import ExpertsConfig
 from longstride.trainer.model.compute_spec import ComputeSpec

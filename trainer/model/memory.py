@@ -119,12 +119,12 @@ class StepMemory:
         heads, kv_heads = max(1, model.heads // devices), math.lcm(model.kv_heads, devices) // devices
         self.attention = Call(rows, slots, self.seq_len, self.seq_len, heads, kv_heads, model.head_dim)
         """One call, before its backward pass is cut into chunks."""
-        self._workspace, generation = 0, self._generation or 0
+        self.workspace, generation = 0, self._generation or 0
         self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(model, generation, documents)
         if self.uses_cudnn:
             windows = (window if (window or 0) < self.seq_len else None for window in self.windows)
             deterministic = self._config.xla.deterministic
-            self._workspace = max(self.attention.largest_workspace(generation, deterministic, w) for w in windows)
+            self.workspace = max(self.attention.largest_workspace(generation, deterministic, w) for w in windows)
 
     def remat(self, available: float | None) -> Remat:
         """What `model.remat` keeps. `auto` takes first what saves the most work for each byte, until memory is full."""
@@ -162,7 +162,7 @@ class StepMemory:
             operand * ((of_stage or (operand < 4) * of_layers) + 2 * layer) + width * table,
             sum(kept) + (self._turns - self._layers) * self._kept_bytes(remat[0].keeps) + self._working_bytes(),
             2 * width * min(self.tokens * columns, model.loss_chunk * columns or GPU_LOGITS),
-            self._workspace,
+            self.workspace,
         )
         # The logits are gone before the layers' backward pass begins.
         total = sum(parts) - min(parts[-2], parts[-1] + self._working_bytes())

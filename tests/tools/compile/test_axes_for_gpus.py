@@ -1,5 +1,6 @@
 """XLA's real GPU compiler on experts, and on the expert, context and pipeline axes."""
 
+import itertools
 from importlib import metadata
 
 import pytest
@@ -16,12 +17,8 @@ SMALL = ["1b", "model.layers=4", "model.scan=true", "data.seq_len=512", "train={
 EXPECTED = {
     "30b-a3b": {("all-gather", "fsdp"), ("reduce-scatter", "fsdp")},
     "8b-128k": {("all-to-all", "context"), ("all-gather", "fsdp", "context"), ("reduce-scatter", "fsdp", "context")},
-    "235b-a22b": {
-        *(("all-to-all", "expert"), ("all-reduce", "expert"), ("collective-permute", "pipeline")),
-        *(("all-to-all", "pipeline"), ("all-gather", "pipeline")),  # Each stage collects its layers' weights.
-        *(("all-gather", "fsdp"), ("reduce-scatter", "fsdp")),
-        *(("all-gather", "pipeline", "fsdp"), ("reduce-scatter", "pipeline", "fsdp")),  # The tables.
-    },
+    "235b-a22b": {("all-to-all", "expert"), ("all-reduce", "expert"), ("all-gather", "fsdp"), ("all-to-all", "fsdp")},
+    "70b": set(itertools.product(("all-gather", "reduce-scatter"), ("fsdp", "tensor"))),
 }
 
 
@@ -34,12 +31,16 @@ def test_the_shipped_configs_fit_with_only_the_expected_collectives(name):
     report = compiled(name)
     assert report["fits"] and report["involuntary_rematerializations"] == 0
     assert {(each["kind"], *each["axes"]) for each in report["collectives"] if each["bytes"] > 50e6} == EXPECTED[name]
-    assert 0.75 < report["memory"]["total"] / longstride("plan", name, "--json").json["memory"]["total"] < 1.05
+    plan, estimate = longstride("plan", name, "--json").json, report["estimate"]
+    assert 0.75 < report["memory"]["total"] / plan["memory"]["total"] < 1.05
+    assert plan["timing"]["step_seconds"] == pytest.approx(estimate["step_seconds"], rel=0.05)
+    assert name != "70b" or (estimate["mfu"] > 0.508 and estimate["host_waits"] == 0)
 
 
 def test_flops_do_not_grow_with_the_number_of_experts():
+    no_loop = "model.vocab_size=128", "model.experts.capacity=2"
     few, many = (
-        compiled(*SMALL, f"model.experts={{count: {count}, active: 2, mlp_dim: 1024}}", "model.vocab_size=128")["flops"]
+        compiled(*SMALL, f"model.experts={{count: {count}, active: 2, mlp_dim: 1024}}", *no_loop)["flops"]
         for count in (8, 64)
     )
     router = 8 * 2048 * (64 - 8) * 4 * 512 * 32 / 8  # Its forward product is computed again.

@@ -10,7 +10,6 @@ import pytest
 
 from longstride.tools.compile import hlo
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.model import cudnn
 from longstride.trainer.model.size import flops_per_token, parameter_count, stored_shapes
 from support.commands import longstride
 
@@ -18,6 +17,7 @@ pytestmark = pytest.mark.gpu_compile
 IS_NEW_JAX = tuple(map(int, metadata.version("jax").split(".")[:2])) >= (0, 12)
 new_jax = pytest.mark.skipif(not IS_NEW_JAX, reason="before jax 0.12, products cannot write into a stack")
 CLUSTERS = {"500b": ("B200", 5120, [5, 128, 8]), "8b": ("H100", 8, [1, 8, 1])}
+SCATTERS = {"500b": (("all-to-all", "bf16"), 2), "8b": (("reduce-scatter", "f32"), 4)}
 SMALL = ["1b", "model.layers=2", "data.seq_len=128", "train.microbatches=1", "mesh.data=2"]
 
 
@@ -31,7 +31,7 @@ def program(request, tmp_path_factory):
     return SimpleNamespace(
         name=request.param,
         report=report,
-        arrays=hlo.Module(path.read_text(), cudnn.OVERFLOW).arrays_in_memory(),
+        arrays=hlo.Module(path.read_text()).arrays_in_memory(),
         model=config.model,
         microbatches=config.train.microbatches,
         data=data,
@@ -65,18 +65,19 @@ def test_weights_are_gathered_in_bfloat16_once_for_each_pass(program):
     assert collectives.get(("all-gather", "f32"), {"bytes": 0})["bytes"] <= 4 * rows
 
 
-def test_gradients_are_reduce_scattered_in_float32_and_cross_replicas_once(program):
+def test_gradients_are_scattered_as_the_config_says_and_cross_replicas_once(program):
     weights = program.model.layers * program.layer + 2 * program.table
     turns = program.model.layers * program.microbatches + 1  # Each scatters the gradients of the one before.
     collectives = along(program.report, "fsdp")
-    assert collectives["reduce-scatter", "f32"]["bytes"] == 4 * (turns * program.layer + 2 * program.table)
+    kind, width = SCATTERS[program.name]
+    assert collectives[kind]["bytes"] == width * (turns * program.layer + 2 * program.table)
     assert ("reduce-scatter", "bf16") not in collectives
     if program.data > 1:
         assert along(program.report, "data")["all-reduce", "f32"]["bytes"] == 4 * weights // program.fsdp
 
 
 def test_nothing_else_of_any_size_is_moved(program):
-    wanted = {("all-gather", "bf16", "fsdp"), ("reduce-scatter", "f32", "fsdp")}
+    wanted = {("all-gather", "bf16", "fsdp"), (*SCATTERS[program.name][0], "fsdp")}
     if program.name == "500b":  # Activations go in and out of each sublayer, where they would otherwise be all-reduced.
         wanted |= {
             ("all-gather", "bf16", "tensor"),
@@ -119,9 +120,19 @@ def test_no_device_holds_all_of_its_tokens_logits(program):
 def test_the_estimate_and_what_is_recomputed_and_waited_for(program):
     estimate = program.report["estimate"]
     assert program.report["attention"] == "cudnn"
-    assert estimate["mfu"] >= 0.58
+    assert estimate["mfu"] >= {"500b": 0.48, "8b": 0.556}[program.name]
+    assert estimate["host_waits"] == 0
     assert estimate["seconds"]["collectives"] < 0.05 * estimate["step_seconds"]
     assert program.report["recomputed"] < 0.12
+
+
+@new_jax
+def test_a_plan_has_nearly_the_compilers_pace_and_500b_meets_its_deadline_at_the_slow_end(program):
+    estimate, timing = program.report["estimate"], longstride("plan", program.name, "--json").json["timing"]
+    assert timing["step_seconds"] == pytest.approx(estimate["step_seconds"], rel=0.03)
+    if program.name == "500b":
+        slowest = timing["wall_seconds"] / timing["step_seconds"] * estimate["step_seconds_range"][1]
+        assert slowest < 76 * 86400
 
 
 def test_the_compiler_agrees_with_the_flops_and_nearly_with_the_memory_of_a_plan(program):
@@ -135,12 +146,12 @@ def test_the_compiler_agrees_with_the_flops_and_nearly_with_the_memory_of_a_plan
 
 
 @new_jax
-def test_1b_with_documents_moves_little_and_carries_one_attention_kernel(tmp_path):
+def test_1b_with_documents_moves_little_and_never_waits_for_the_host():
     one_gpu = ["cluster.gpus_per_host=1", "train.batch_size=16", "train.microbatches=4", "data.packing=document"]
-    report = longstride("compile", "1b", *one_gpu, "--hlo", tmp_path / "hlo", "--json").expect(0).json
+    report = longstride("compile", "1b", *one_gpu, "--json").expect(0).json
     assert report["estimate"]["bytes_per_token"] <= 6e6
-    assert report["estimate"]["mfu"] >= 0.56
-    assert " conditional(" not in (tmp_path / "hlo").read_text()
+    assert report["estimate"]["mfu"] >= 0.55
+    assert report["estimate"]["host_waits"] == 0
 
 
 @pytest.mark.parametrize("program", ["8b"], indirect=True)

@@ -38,6 +38,12 @@ def test_every_shipped_config_and_the_shortest_have_a_plan(name, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["7b.yaml", "bare.yaml"]
 
 
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_fits_when_it_is_deterministic(name):
+    memory = plan(name, "xla.deterministic=true")["memory"]
+    assert memory["fits"] and memory["workspace"] < 10e9
+
+
 def test_a_plan_does_not_import_jax():
     script = (
         "import sys; from longstride.tools.cli import run; sys.exit(run(['plan', '7b.yaml']) or 'jax' in sys.modules)"
