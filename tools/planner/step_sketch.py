@@ -28,6 +28,8 @@ _UPDATE_BYTES, _TILE_BYTES = 40, 24
 """Moved for each weight by the update, and by a further turn of its expert."""
 _SCORE_BYTES = (28, 44)
 """Moved for each score in the forward and the backward pass, where attention is not cuDNN's."""
+_CHUNK_BYTES, _SCAN_BYTES = 12, 30
+"""Moved for each number that a chunk of attention's backward pass takes, and in each round of a prefix sum."""
 _KERNELS = 12
 """Of a sublayer's forward pass, besides its matmuls. Its backward pass has twice as many."""
 
@@ -171,18 +173,28 @@ class StepSketch:
         return _Sublayer(before, seconds, after, late)
 
     def _attention(self, rates: Rates, backward: bool) -> float:
-        def blockwise(call: Call, seen: float, backward: bool) -> float:
-            moved = _SCORE_BYTES[backward] * call.rows * call.heads * call.queries * seen
-            return rates.matmul_seconds(call.flops(seen, backward), 0) + rates.traffic_seconds(moved)
-
         call, seconds = self._step.attention, 0.0
-        kernel = rates.attention_seconds if self._step.uses_cudnn else blockwise
         for window, layers in self._step.windows.items():
             seen = visible_scores(call.queries, window) / call.queries / 2
-            forward = kernel(call, seen, False)
-            both = kernel(call, seen, True) + self._again[ATTENDED] * forward
+            forward = self._kernel(rates, call, seen, backward=False)
+            both = self._attention_backward(rates, seen, window) + self._again[ATTENDED] * forward
             seconds += (both if backward else forward) * layers / self._model.layers
         return seconds
+
+    def _attention_backward(self, rates: Rates, seen: float, window: int | None) -> float:
+        call, step = self._step.attention, self._step
+        if not (chunk := step.uses_cudnn and call.chunk(step.generation, self._config.xla.deterministic, window)):
+            return self._kernel(rates, call, seen, backward=True)
+        (within, earlier), near = call.chunked(chunk, window), min(seen, chunk / 2)
+        kernels = self._kernel(rates, within, near, True) + self._kernel(rates, earlier, seen - near, True)
+        numbers = call.rows * call.head_dim * (earlier.keys * call.kv_heads + chunk * call.heads)
+        return math.ceil(call.queries / chunk) * (kernels + rates.traffic_seconds(_CHUNK_BYTES * numbers, 2 * _KERNELS))
+
+    def _kernel(self, rates: Rates, call: Call, seen: float, backward: bool) -> float:
+        if self._step.uses_cudnn:
+            return rates.attention_seconds(call, seen, backward)
+        moved = _SCORE_BYTES[backward] * call.rows * call.heads * call.queries * seen
+        return rates.matmul_seconds(call.flops(seen, backward), 0) + rates.traffic_seconds(moved)
 
     def _further_turns(self, rates: Rates, backward: bool) -> dict[str, float]:
         """Of the loop that takes what did not fit in the experts' first matmul. Its backward pass starts afresh."""
@@ -194,6 +206,8 @@ class StepSketch:
         weights, rows = tiles.at_a_time * 3 * dim * experts.mlp_dim / self._tensor, tiles.at_a_time * tiles.rows
         moved = _TILE_BYTES * weights + _ROUTED_PASSES * rows * (dim + experts.mlp_dim) * self._width
         share = 0.75 if backward else 0.25
+        if backward and self._config.xla.deterministic:  # XLA's deterministic scatter sorts, and takes a prefix sum.
+            moved += _SCAN_BYTES * rows * dim * math.log2(rows * dim)
         return {
             "products": turns * share * rates.matmul_seconds(8 * weights * tiles.rows, 0, kernels=12),
             "memory": turns * share * rates.traffic_seconds(moved, 4 * _KERNELS),

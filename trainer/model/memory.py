@@ -90,7 +90,7 @@ class StepMemory:
 
     def __init__(self, config: Config, sizes: Sizes, shape: tuple[int, ...], generation: int | None = None) -> None:
         model = config.model
-        self._config, self._model, self._generation = config, model, generation
+        self._config, self._model, self.generation = config, model, generation or 0
         self._batch, self.seq_len, self._layers = *shape, len(stacks(model)["layers"].layers)
         self.activations, self._flops = layer_activations(model, self.seq_len), flops_per_token(model, self.seq_len)
         self._weights = [list(each(model).values()) for each in (layer_weights, tables, stored_weights)]
@@ -119,7 +119,7 @@ class StepMemory:
         heads, kv_heads = max(1, model.heads // devices), math.lcm(model.kv_heads, devices) // devices
         self.attention = Call(rows, slots, self.seq_len, self.seq_len, heads, kv_heads, model.head_dim)
         """One call, before its backward pass is cut into chunks."""
-        self.workspace, generation = 0, self._generation or 0
+        self.workspace, generation = 0, self.generation
         self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(model, generation, documents)
         if self.uses_cudnn:
             windows = (window if (window or 0) < self.seq_len else None for window in self.windows)

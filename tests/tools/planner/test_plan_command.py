@@ -83,6 +83,8 @@ def test_a_network_is_given_in_bits_or_bytes_and_is_400_gigabits_by_default(rate
 
 def test_a_number_of_replicas_that_the_batch_cannot_follow_is_refused():
     assert "Set it to 4 or 2 or 1" in call("plan", "500b", "launch.min_replicas=3").expect(2).err
+    assert not warnings_about(plan("500b", "launch.min_replicas=4"), "replicas")
+    assert plan("500b", "mesh.data=4", "cluster.hosts=512")["memory"]["fits"]
     assert "mesh.data is only 5" in call("plan", "500b", "launch.min_replicas=6").expect(2).err
 
 

@@ -118,12 +118,18 @@ def test_only_adamws_weights_have_a_second_moment_and_frozen_ones_have_none(more
 
 
 def test_the_plan_has_muons_smaller_state_and_its_time():
-    adamw, ours = (call("plan", "8b", f"optimizer.kind={kind}", "--json").expect(0).json for kind in ("adamw", "muon"))
+    adamw, ours, estimated_adamw, estimated = (
+        call("plan", "8b", f"optimizer.kind={kind}", f"cluster.mfu={mfu}", "--json").expect(0).json
+        for mfu in (0.4, "null")
+        for kind in ("adamw", "muon")
+    )
     hidden = 32 * (2 * 4096**2 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
     assert adamw["checkpoint_bytes"] - ours["checkpoint_bytes"] == 4 * hidden
     longer = ours["timing"]["step_seconds"] - adamw["timing"]["step_seconds"]
     flops = muon_flops(load_config("8b", ["optimizer.kind=muon"]), 8)
     assert longer > 0 and longer == pytest.approx(flops / adamw["compute"]["device_flops"])
+    longer = estimated["timing"]["step_seconds"] - estimated_adamw["timing"]["step_seconds"]
+    assert flops / 753e12 < longer < flops / 701e12
 
 
 @pytest.mark.parametrize(
