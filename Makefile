@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: smoke test lint typecheck parity gpu-compile chaos
+.PHONY: smoke test slow lint typecheck parity gpu-compile chaos
 
 smoke: $(VENV)/.base
 	$(BIN)/longstride train smoke
 
 test: $(VENV)/.test
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Too slow for `make test`: mostly meshes that span several processes.
+slow: $(VENV)/.test
+	$(PYTEST) -n 2 -m slow $(ARGS)
 
 # Against transformers, PyTorch and megatron-core. Downloads a model.
 parity: $(VENV)/.parity
@@ -21,7 +25,7 @@ parity: $(VENV)/.parity
 gpu-compile: $(VENV)/.cudnn
 	CUDNN_WHEELS=$(abspath $(VENV)/cudnn) JAX_PLATFORMS=cpu $(PYTEST) -m gpu_compile $(ARGS)
 
-# The long fault campaigns.
+# The fault campaigns, and whatever else is too long for CI.
 chaos: $(VENV)/.test
 	$(PYTEST) -m chaos -s $(ARGS)
 

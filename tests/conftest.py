@@ -52,8 +52,8 @@ pytest_plugins = ["support.s3"]
 
 
 def pytest_configure(config):
-    """The default tests compile hundreds of tiny programs, and hardly run them. The others keep a user's settings."""
-    if "not chaos" in config.option.markexpr:
+    """`make test` and `make slow` compile many tiny programs, and hardly run them. Others keep a user's settings."""
+    if "not chaos" in config.option.markexpr or config.option.markexpr == "slow":
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{os.environ['XDG_CACHE_HOME']}/longstride/xla")
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

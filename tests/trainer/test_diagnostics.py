@@ -75,7 +75,7 @@ def test_a_time_is_no_interval_for_the_norms(tmp_path):
     assert "not a time" in call("train", tiny_config(tmp_path), "log.layer_norms_every=5 min").expect(2).err
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_two_processes_report_the_same_sources_and_norms(runs, tmp_path):
     arguments = ("train", tiny_config(tmp_path), *SHORT, "log.layer_norms_every=2 steps")
     Ranks(2, *arguments, logs=tmp_path).expect(0)

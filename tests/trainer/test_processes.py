@@ -34,7 +34,7 @@ def begun(tmp_path_factory):
     ("processes", "mesh"),
     [
         (2, "mesh={data: 2, fsdp: 1}"),
-        pytest.param(4, "mesh={data: 2, fsdp: 1, tensor: 2}", marks=pytest.mark.chaos),  # Tensor spans two processes.
+        pytest.param(4, "mesh={data: 2, fsdp: 1, tensor: 2}", marks=pytest.mark.slow),  # Tensor spans two processes.
     ],
 )
 def test_a_run_moves_between_numbers_of_processes_with_the_same_batches(tmp_path, control, begun, processes, mesh):

@@ -183,7 +183,7 @@ def test_a_run_goes_back_to_the_weights_that_it_began_from(train, run, control, 
     ("first", "second"),
     [
         ("optimizer.kind=muon", "optimizer.kind=adamw"),
-        pytest.param("optimizer.frozen=[head]", "optimizer.frozen=[]", marks=pytest.mark.chaos),
+        pytest.param("optimizer.frozen=[head]", "optimizer.frozen=[]", marks=pytest.mark.slow),
     ],
 )
 def test_a_stage_may_change_the_optimizer_and_keeps_its_state_only_if_it_has_all(tmp_path, control, first, second):

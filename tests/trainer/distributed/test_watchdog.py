@@ -17,7 +17,7 @@ def test_a_stuck_rank_and_the_one_that_waits_both_show_their_phase_and_stacks(tm
     assert "raise launch.deadlines.step" in waiting and "in meet" in waiting
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_a_hang_that_holds_the_interpreters_lock_ends_too(tmp_path):
     with stand_in_job(tmp_path) as job:
         job.plant("hang_holding_gil", phase="data")

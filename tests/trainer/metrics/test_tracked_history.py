@@ -94,7 +94,7 @@ def test_a_preempted_job_is_not_shown_as_finished(tmp_path):
     assert wandb_curve(run, "train/loss") == {line["step"]: line["loss"] for line in metrics(run)}
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_a_kill_loses_no_step(tmp_path):
     script = "import sys, time, test_tracked_history as t; run = sys.argv[1]; "
     script += "t.job(run, 0, 6, 1.0, t.trackers(run), ending=None); time.sleep(600)"

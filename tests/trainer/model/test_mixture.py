@@ -38,8 +38,8 @@ def expected(*overrides):
         (("model.experts={count: 8, active: 1, mlp_dim: 6}",), ()),
         ((SOFTMAX,), ("mesh.expert=4", "train.microbatches=2", "model.remat=full")),
         ((SIGMOID, "model.layers=4"), ("mesh.expert=2", "mesh.pipeline=2", "mesh.tensor=2", *TIGHT)),
-        pytest.param((SIGMOID, "model.layers=4"), ("model.scan=false", "mesh.fsdp=2"), marks=pytest.mark.chaos),
-        pytest.param((SOFTMAX,), ("mesh.expert=2", "mesh.context=2", *TIGHT), marks=pytest.mark.chaos),
+        pytest.param((SIGMOID, "model.layers=4"), ("model.scan=false", "mesh.fsdp=2"), marks=pytest.mark.slow),
+        pytest.param((SOFTMAX,), ("mesh.expert=2", "mesh.context=2", *TIGHT), marks=pytest.mark.slow),
     ],
     ids=lambda each: "" if "count" in "".join(each) else " ".join(each),
 )

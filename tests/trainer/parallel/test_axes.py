@@ -39,7 +39,7 @@ def on_one_device(model):
         (DROPOUT, ("mesh.context=2", "mesh.tensor=2", "mesh.fsdp=2"), None),
         (DROPOUT, ("mesh.pipeline=2", "mesh.fsdp=2", "train.microbatches=4", "model.remat=dots"), GROUPS),
         (WINDOWS, ("mesh.pipeline=2", "mesh.context=4"), None),
-        pytest.param(DROPOUT, ("mesh.pipeline=4", "model.scan=false"), None, marks=pytest.mark.chaos),
+        pytest.param(DROPOUT, ("mesh.pipeline=4", "model.scan=false"), None, marks=pytest.mark.slow),
     ],
     ids=lambda each: " ".join(each) if each and "mesh" in each[0] else "",
 )
@@ -51,7 +51,7 @@ MODEL = ("model.layers=3", "model.heads=4", "model.head_dim=8", "train.length=12
 MIXTURE = ("model.experts={count: 8, active: 2, mlp_dim: 16, balance: bias}", "optimizer.kind=muon")
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "meshes"),
     [
@@ -72,7 +72,7 @@ def test_a_run_on_four_devices_follows_one_devices_and_resumes_on_one(tmp_path, 
         assert found == pytest.approx(wanted, rel=2e-4)
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["expert", "context", "pipeline"])
 def test_an_axis_across_two_processes_goes_through_a_kill_bit_for_bit(tmp_path, axis):
     settings = (*MODEL, *MIXTURE * (axis == "expert"), f"mesh.{axis}=2", "train.length=1M steps")
@@ -88,7 +88,7 @@ def test_an_axis_across_two_processes_goes_through_a_kill_bit_for_bit(tmp_path, 
     assert_same_run(tmp_path / "run", tmp_path / "control")
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_check_passes_a_mixture_on_the_new_axes(tmp_path):
     mesh = "mesh={pipeline: 2, expert: 2, context: 2}"
     call("check", tiny_config(tmp_path), *MODEL, MIXTURE[0], mesh, "model.dropout=0").expect(0)
