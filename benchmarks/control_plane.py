@@ -34,7 +34,8 @@ from jaxlib import _jax
 from longstride.data.corpus.catalog import Catalog
 from longstride.data.sampling.recipe import Recipe
 from longstride.trainer import job, resume
-from longstride.trainer.checkpoint import arrays, files, records, restore, write
+from longstride.trainer.checkpoint import restore, save
+from longstride.trainer.checkpoint.format import arrays, files, records
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed import join, peers, rendezvous, shared_files
 from longstride.trainer.distributed.rank_info import RankInfo, free_port
@@ -127,7 +128,7 @@ def write_arrays(folder: Path, state: dict):
     return lambda: None
 
 
-def read_back(save, stored, group):
+def read_back(_, stored, group):
     return files.checksum_share(stored, group), {name: lanes(name, group.size)[group.rank] for name in stored.arrays}
 
 
@@ -138,9 +139,9 @@ def leave_the_devices_out() -> None:
         jax: {"process_count": lambda: this.size},
         job: {"Loop": Loop, "StepQueue": lambda *_: None},
         arrays: {"start_writing": write_arrays, "finish_writing": lambda _: None, "read": lambda _, like: zeros(like)},
-        write: {"DeviceFingerprints": Fingerprints},
+        save: {"DeviceFingerprints": Fingerprints},
         restore: {"DeviceFingerprints": Fingerprints},
-        write.Save: {"_read_back": read_back},
+        save.Save: {"_read_back": read_back},
         files: {"_each": lambda action, names: list(map(action, names))},
         setup: {name: lambda *_: None for name in ("check_fit", "check_gpu_paths")}
         | {name: once(getattr(setup, name)) for name in ("open_catalog", "build_recipe", "build_mesh")},

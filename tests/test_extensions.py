@@ -15,7 +15,7 @@ from longstride.data.base import extensions
 from longstride.trainer.api import load_config
 from longstride.trainer.callbacks.base import CallbackContext
 from longstride.trainer.callbacks.registered import RegisteredCallbacks
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.extensions import Callback, Format, InputError, register
 from longstride.trainer.metrics.events import Events

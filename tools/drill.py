@@ -19,9 +19,9 @@ from longstride.data.base.storage import Folder, nearest_existing
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.remote_command import interruptible
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import list_checkpoints, locate
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides

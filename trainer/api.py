@@ -1,7 +1,7 @@
 """The trainer's public names. They keep working in every later release."""
 
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
 from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.restore import restore_tree
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.loader import load_config

@@ -10,8 +10,8 @@ import jax
 
 from longstride.data.base.storage import Folder
 from longstride.data.base.units import format_count
-from longstride.trainer.checkpoint.cadence import SaveClock
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
+from longstride.trainer.checkpoint.manager import Checkpointer
+from longstride.trainer.checkpoint.policy.cadence import SaveClock
 from longstride.trainer.config import Config
 from longstride.trainer.distributed.health import DeviceProbe
 from longstride.trainer.distributed.heartbeat import is_supervised

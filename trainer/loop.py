@@ -14,9 +14,9 @@ from longstride.data.base.errors import FaultError
 from longstride.data.base.units import Span
 from longstride.data.pipeline import Loader
 from longstride.trainer.callbacks.base import CALLBACKS, Callback, CallbackContext, FinishedStep
-from longstride.trainer.checkpoint.cadence import SaveClock, crosses
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
-from longstride.trainer.checkpoint.device_fingerprints import NonFiniteError
+from longstride.trainer.checkpoint.format.device_fingerprints import NonFiniteError
+from longstride.trainer.checkpoint.manager import Checkpointer
+from longstride.trainer.checkpoint.policy.cadence import SaveClock, crosses
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
 from longstride.trainer.distributed.stop_requests import Request, StopRequests
 from longstride.trainer.metrics.events import Events

@@ -12,13 +12,13 @@ from longstride.data.base.errors import CheckFailedError, FaultError, InputError
 from longstride.data.base.storage import Folder
 from longstride.data.pipeline import state_after
 from longstride.data.sampling.recipe import Recipe
-from longstride.trainer.checkpoint.checkpointer import Checkpointer, NoGoodStepError
-from longstride.trainer.checkpoint.context import check_rope_length, context_length
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format.context import check_rope_length, context_length
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.stored import BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM, StoredStep
+from longstride.trainer.checkpoint.manager import Checkpointer, NoGoodStepError
 from longstride.trainer.checkpoint.restore import check_layout
 from longstride.trainer.checkpoint.search import Restored, accepted_items
-from longstride.trainer.checkpoint.stored import BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM, StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config.changes import Change, code_changes
 from longstride.trainer.config.foreign import Place

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longstride.data.base.units import format_bytes
 from longstride.data.batch import Batch
-from longstride.trainer.checkpoint.fingerprint import fingerprint
+from longstride.trainer.checkpoint.format.fingerprint import fingerprint
 from longstride.trainer.config import Config
 from longstride.trainer.loss import loss_and_gradients
 from longstride.trainer.model import router

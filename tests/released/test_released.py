@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import records as checkpoint_records
+from longstride.trainer.checkpoint.format import records as checkpoint_records
 from support import interface
 from support.commands import call, only_devices
 from support.runs import metrics, records, snapshot, steps

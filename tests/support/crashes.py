@@ -16,10 +16,11 @@ from longstride.tools import cli
 
 def moments():
     from longstride.data.base.storage import Folder
-    from longstride.trainer.checkpoint import arrays, files, tiers, write
+    from longstride.trainer.checkpoint import save, tiers
+    from longstride.trainer.checkpoint.format import arrays, files
 
     return {
-        "writing": (write.Save, "_wait_until_written"),
+        "writing": (save.Save, "_wait_until_written"),
         "committing": (arrays, "finish_writing"),
         "verifying": (files, "seal"),
         "archiving": (Folder, "write_blocks"),
@@ -47,19 +48,19 @@ def kill_at(moment, nth):
 
 
 def limit(rank):
-    from longstride.trainer.checkpoint import write
+    from longstride.trainer.checkpoint import save
 
     def set_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     saves = itertools.count()
     if os.environ.get("LONGSTRIDE_RANK", "0") == rank:
-        wrap(write.Save, "__init__", before=lambda: next(saves) == 0 and set_limit(16_000))
-        wrap(write.Save, "finish", after=lambda: set_limit(resource.RLIM_INFINITY))
+        wrap(save.Save, "__init__", before=lambda: next(saves) == 0 and set_limit(16_000))
+        wrap(save.Save, "finish", after=lambda: set_limit(resource.RLIM_INFINITY))
 
 
 def count():
-    from longstride.trainer.checkpoint import arrays, stored
+    from longstride.trainer.checkpoint.format import arrays, stored
     from longstride.trainer.resume import LoopState
 
     original = arrays.read

@@ -234,7 +234,7 @@ def _reach_into_training(step):
     """Places that are no phase of their own. `read` and `write` are in background threads."""
     from longstride.data.base.storage import Folder
     from longstride.data.corpus.reader import RowReader
-    from longstride.trainer.checkpoint.write import Save
+    from longstride.trainer.checkpoint.save import Save
     from longstride.trainer.step_queue import StepQueue
 
     def before(owner, method, place):

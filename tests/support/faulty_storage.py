@@ -18,8 +18,9 @@ import jax
 import numpy as np
 
 from longstride.data.base import deadline, retry, storage
-from longstride.trainer.checkpoint import archiver, arrays, files, search, write
-from longstride.trainer.checkpoint.fingerprint import fingerprint_in_numpy
+from longstride.trainer.checkpoint import archiver, save, search
+from longstride.trainer.checkpoint.format import arrays, files
+from longstride.trainer.checkpoint.format.fingerprint import fingerprint_in_numpy
 
 
 class Crash(BaseException):
@@ -152,4 +153,4 @@ def use_plain_arrays(monkeypatch):
     monkeypatch.setattr(arrays, "start_writing", start_writing)
     monkeypatch.setattr(arrays, "finish_writing", lambda folder: None)
     monkeypatch.setattr(arrays, "read", read)
-    monkeypatch.setattr(write, "PieceReader", read_back)
+    monkeypatch.setattr(save, "PieceReader", read_back)

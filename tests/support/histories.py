@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from longstride.data.base.errors import FaultError, LongstrideError
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
 from longstride.trainer.checkpoint.locate import copies_of, locate
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.tiers import set_pinned
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from support.faulty_storage import Crash

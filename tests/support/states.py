@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.config.checkpoint import CheckpointConfig
 
 DAMAGE = ("flip", "zero", "truncate", "delete", "swap")

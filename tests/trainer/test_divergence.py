@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from longstride.trainer.checkpoint.lineage import Lineage, Rewind
-from longstride.trainer.checkpoint.retention import steps_to_go_back_to
+from longstride.trainer.checkpoint.format.lineage import Lineage, Rewind
+from longstride.trainer.checkpoint.policy.retention import steps_to_go_back_to
 from longstride.trainer.config import Config
 from longstride.trainer.config.divergence import DivergenceConfig
 from longstride.trainer.config.foreign import as_recorded

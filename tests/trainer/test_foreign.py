@@ -11,8 +11,8 @@ import yaml
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.files import copy_step
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.files import copy_step
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.tiers.base import read_lineage, write_lineage
 from longstride.trainer.config import Config

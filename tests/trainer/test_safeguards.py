@@ -9,9 +9,9 @@ import signal
 import pytest
 
 from longstride.trainer import step_queue
+from longstride.trainer.checkpoint.format.pieces import PieceReader
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.pieces import PieceReader
-from longstride.trainer.checkpoint.write import Save
+from longstride.trainer.checkpoint.save import Save
 from longstride.trainer.config.loader import dump_config, load_config
 from longstride.trainer.replay.spot_checks import SpotChecks
 from support.commands import call, only_devices

@@ -12,7 +12,7 @@ from longstride.data.config import DataConfig
 from longstride.tools.doctor.checkpoints import filled_state
 from longstride.trainer import loop, state
 from longstride.trainer.callbacks.base import CALLBACKS, Callback
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config, changes
 from longstride.trainer.metrics import sinks

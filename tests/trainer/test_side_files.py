@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from longstride.trainer.checkpoint.cadence import FailureHistory
+from longstride.trainer.checkpoint.policy.cadence import FailureHistory
 from longstride.trainer.metrics.events import append_record, warn_once
 from support.commands import call
 from support.evaluated import EVALUATING, evaluated_run  # noqa: F401

@@ -9,7 +9,7 @@ import yaml
 from longstride.data.base.errors import InputError
 from longstride.trainer import step_queue
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.save import write_checkpoint
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.run.branch import warn_of_initial_weights

@@ -5,8 +5,8 @@ from pathlib import Path
 from longstride.data.base.errors import FaultError
 from longstride.tools.checks.config import in_folder
 from longstride.tools.checks.verdict import Verdict
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import read_events, read_records

@@ -40,8 +40,8 @@ def list_steps(run: RunArgument, json: JsonOption = False) -> None:
 @checkpoint_app.command()
 def verify(checkpoint: CheckpointArgument, json: JsonOption = False) -> None:
     """Read a whole checkpoint and check it against its seal. Writes nothing; exits 1 on damage."""
+    from longstride.trainer.checkpoint.format.records import DamageError
     from longstride.trainer.checkpoint.locate import locate
-    from longstride.trainer.checkpoint.records import DamageError
     from longstride.trainer.parallel.cpu_only import stay_on_cpu
 
     try:
@@ -50,7 +50,7 @@ def verify(checkpoint: CheckpointArgument, json: JsonOption = False) -> None:
         location, step, problems = checkpoint, None, [str(error)]
     else:
         stay_on_cpu()
-        from longstride.trainer.checkpoint.verify import verify
+        from longstride.trainer.checkpoint.format.verify import verify
 
         location, step, problems = stored.location, stored.step, verify(stored)
     if json:

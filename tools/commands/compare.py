@@ -22,8 +22,8 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Restore two checkpoints and compare them item by item. Exits 1 if they differ beyond the tolerances."""
+    from longstride.trainer.checkpoint.format.records import DamageError
     from longstride.trainer.checkpoint.locate import locate
-    from longstride.trainer.checkpoint.records import DamageError
     from longstride.trainer.parallel.cpu_only import stay_on_cpu
 
     try:

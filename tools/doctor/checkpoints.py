@@ -14,8 +14,8 @@ from longstride.tools.doctor.places import TEST_SAVES
 from longstride.tools.doctor.survey import Record, survey
 from longstride.tools.planner.figures import format_rate
 from longstride.tools.planner.plan import Plan
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
-from longstride.trainer.checkpoint.stored import ARRAYS_FOLDER
+from longstride.trainer.checkpoint.format.stored import ARRAYS_FOLDER
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.config import Config
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.distributed.peers import Peers

@@ -15,8 +15,8 @@ from longstride.tools.doctor.findings import Finding, verdict, who
 from longstride.tools.doctor.scratch import PREFIX, others_in, scratch_folder
 from longstride.tools.doctor.survey import Record, survey
 from longstride.tools.planner.plan import Plan
-from longstride.trainer.checkpoint.local.folder import folder_on
 from longstride.trainer.checkpoint.tiers import WorkingStore, archive_of
+from longstride.trainer.checkpoint.tiers.local.folder import folder_on
 from longstride.trainer.config import Config
 from longstride.trainer.distributed.join import check_shared_folder
 from longstride.trainer.distributed.peers import Peers

@@ -20,11 +20,11 @@ from longstride.tools.hf.source import CONFIG_FILE, DTYPES, INDEX_FILE, WEIGHTS_
 from longstride.tools.hf.tensors import ZEROS, Tensor, tensor_groups
 from longstride.tools.hf.token_ids import GENERATION_FILE, exported_tokens
 from longstride.tools.hf.tokenizer_files import choose_tokenizer, splits_like_qwen, tokenizer_files
-from longstride.trainer.checkpoint.context import CONTEXT_ITEM, context_length
-from longstride.trainer.checkpoint.fingerprint import Lanes, add, to_hex
+from longstride.trainer.checkpoint.format.context import CONTEXT_ITEM, context_length
+from longstride.trainer.checkpoint.format.fingerprint import Lanes, add, to_hex
+from longstride.trainer.checkpoint.format.pieces import PieceReader, check_fingerprint, piece_fingerprint
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config.foreign import Place
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.model import ModelConfig

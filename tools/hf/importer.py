@@ -22,7 +22,7 @@ from longstride.tools.hf.source import CONFIG_FILE, DTYPES, ModelFiles, Weights
 from longstride.tools.hf.tensors import EMBEDDING, HEAD, ZEROS, Tensor, tensor_groups
 from longstride.tools.hf.token_ids import stated_tokens
 from longstride.tools.hf.tokenizer_files import model_tokenizer, tokenizer_files
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.save import write_checkpoint
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.evaluation.stored_tokenizer import tokenizer_item
 from longstride.trainer.model.size import parameter_count, stored_weights

@@ -6,7 +6,7 @@ from typing import Any
 from longstride.data.corpus.special_tokens import listed_ids, named_token
 from longstride.data.corpus.tokenizer import HuggingFaceTokenizer, Tokenizer
 from longstride.tools.hf.source import ModelFiles
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.evaluation.stored_tokenizer import inherited_tokens, other_stops
 
 GENERATION_FILE = "generation_config.json"

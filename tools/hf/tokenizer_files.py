@@ -20,7 +20,7 @@ from longstride.data.corpus.tokenizer import (
     templated,
 )
 from longstride.tools.hf.source import ModelFiles
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.evaluation.stored_tokenizer import trained_tokenizer
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from longstride.data.base.errors import Exit, InputError, MissingPathError
 from longstride.data.base.lock import has_died
 from longstride.data.base.redaction import redact_values
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint.claim import CLAIM_FILE
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILE
+from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILE
 from longstride.trainer.checkpoint.locate import list_checkpoints
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.checkpoint.tiers.base import local_steps
+from longstride.trainer.checkpoint.tiers.claim import CLAIM_FILE
 from longstride.trainer.metrics.events import EVENTS_FILE, Record, or_else, read_events, read_records
 from longstride.trainer.metrics.fields import LATEST_TIME, is_sound, is_sound_step
 from longstride.trainer.metrics.goodput import add_up, count_failures, read_ledger

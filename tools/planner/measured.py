@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, Pos
 
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint.cadence import DOCTOR_FILE
+from longstride.trainer.checkpoint.policy.cadence import DOCTOR_FILE
 from longstride.trainer.config.foreign import saved_config
 from longstride.trainer.metrics.events import Record, read_events, read_records
 from longstride.trainer.metrics.step_log import METRICS_FILE

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from longstride.trainer.checkpoint.cadence import wasted_share, young_daly
+from longstride.trainer.checkpoint.policy.cadence import wasted_share, young_daly
 
 MAX_SLOWDOWN = 100.0
 """A run that failures slow down more than this never ends in practice. The cap keeps its figures finite."""

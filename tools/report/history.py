@@ -17,7 +17,7 @@ from longstride.data.base.schema import hide_options
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe
 from longstride.tools.launch.status import read_status
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format.lineage import Lineage
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config.changes import flatten
 from longstride.trainer.config.yaml_text import read_yaml

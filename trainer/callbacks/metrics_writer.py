@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
-from longstride.trainer.checkpoint.fingerprint import to_hex
+from longstride.trainer.checkpoint.format.fingerprint import to_hex
 from longstride.trainer.checkpoint.tiers import SET_ASIDE_FOLDER
 from longstride.trainer.distributed.stop_requests import Request
 from longstride.trainer.metrics.breakdown import by_layer, by_source

@@ -12,11 +12,11 @@ from typing import Any
 from longstride.data.base.errors import FaultError
 from longstride.data.base.storage import Folder
 from longstride.data.base.units import Span, format_seconds
-from longstride.trainer.checkpoint.cadence import crosses
-from longstride.trainer.checkpoint.files import copy_step
-from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.format.files import copy_step
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import PIN_FILE, SEAL_FILE, StoredStep, read_step
+from longstride.trainer.checkpoint.policy.cadence import crosses
 from longstride.trainer.checkpoint.registry import CheckpointRegistry
-from longstride.trainer.checkpoint.stored import PIN_FILE, SEAL_FILE, StoredStep, read_step
 from longstride.trainer.checkpoint.tiers import Archive, set_pinned
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Events

@@ -12,11 +12,11 @@ import numpy as np
 from longstride.data.base.durable import make_folder
 from longstride.data.base.errors import InputError
 from longstride.data.corpus.tokenizer import TokenizerRecord
-from longstride.trainer.checkpoint.context import CONTEXT_ITEM
-from longstride.trainer.checkpoint.fingerprint import add, to_hex
-from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
-from longstride.trainer.checkpoint.stored import CODE_ITEM, StoredStep
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.format.context import CONTEXT_ITEM
+from longstride.trainer.checkpoint.format.fingerprint import add, to_hex
+from longstride.trainer.checkpoint.format.pieces import PieceReader, check_fingerprint, piece_fingerprint
+from longstride.trainer.checkpoint.format.stored import CODE_ITEM, StoredStep
+from longstride.trainer.checkpoint.save import write_checkpoint
 from longstride.trainer.config.changes import code_changes, differences
 from longstride.trainer.config.loader import validate_stored
 from longstride.trainer.config.model import ModelConfig

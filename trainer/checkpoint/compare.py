@@ -10,9 +10,15 @@ from typing import Any
 import numpy as np
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint.fingerprint import add, to_hex
-from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, piece_fingerprint
-from longstride.trainer.checkpoint.stored import BEGINNING_ITEM, CODE_ITEM, MILESTONE_ITEM, SAFEGUARDS_ITEM, StoredStep
+from longstride.trainer.checkpoint.format.fingerprint import add, to_hex
+from longstride.trainer.checkpoint.format.pieces import PieceReader, check_fingerprint, piece_fingerprint
+from longstride.trainer.checkpoint.format.stored import (
+    BEGINNING_ITEM,
+    CODE_ITEM,
+    MILESTONE_ITEM,
+    SAFEGUARDS_ITEM,
+    StoredStep,
+)
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, differences
 from longstride.trainer.config.foreign import as_recorded

@@ -13,10 +13,10 @@ from longstride.data.base.errors import FaultError, InputError, LongstrideError,
 from longstride.data.base.schema import resolve_location
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint import tiers
-from longstride.trainer.checkpoint.lineage import Lineage
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.retention import resume_order
-from longstride.trainer.checkpoint.stored import StoredStep, is_step, read_step
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import StoredStep, is_step, read_step
+from longstride.trainer.checkpoint.policy.retention import resume_order
 from longstride.trainer.checkpoint.tiers import (
     ANY_STEP,
     CHECKPOINTS_FOLDER,

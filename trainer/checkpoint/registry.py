@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint.lineage import Lineage, Rewind, check_owner, check_parent, reconcile
-from longstride.trainer.checkpoint.outages import Outages
-from longstride.trainer.checkpoint.retention import resume_order, steps_to_go_back_to, steps_to_prune
-from longstride.trainer.checkpoint.stored import SEAL_FILE, StoredStep
+from longstride.trainer.checkpoint.format.lineage import Lineage, Rewind, check_owner, check_parent, reconcile
+from longstride.trainer.checkpoint.format.stored import SEAL_FILE, StoredStep
+from longstride.trainer.checkpoint.policy.retention import resume_order, steps_to_go_back_to, steps_to_prune
 from longstride.trainer.checkpoint.tiers import Archive, Listed, Tier, WorkingStore, read_lineage
 from longstride.trainer.checkpoint.tiers.base import local_steps, was_milestone
+from longstride.trainer.checkpoint.tiers.outages import Outages
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.foreign import Place
 

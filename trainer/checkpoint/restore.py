@@ -11,17 +11,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint import arrays
-from longstride.trainer.checkpoint.device_fingerprints import (
+from longstride.trainer.checkpoint.format import arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import (
     DeviceFingerprints,
     Findings,
     named_arrays,
     replica_fingerprints,
 )
-from longstride.trainer.checkpoint.files import on_disk
-from longstride.trainer.checkpoint.pieces import check_fingerprint, root_cause
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import ARRAYS_FOLDER, StoredStep
+from longstride.trainer.checkpoint.format.files import on_disk
+from longstride.trainer.checkpoint.format.pieces import check_fingerprint, root_cause
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import ARRAYS_FOLDER, StoredStep
 from longstride.trainer.distributed.peers import Peers
 
 Wanted = dict[str, jax.ShapeDtypeStruct]

@@ -12,14 +12,14 @@ from longstride.data.base import durable
 from longstride.data.base.errors import FaultError
 from longstride.data.base.retry import READ_PATIENCE, retrying
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import files
-from longstride.trainer.checkpoint.local.tier import LocalTier
-from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.format import files
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import FILES_FILE, FileTable, StoredStep
 from longstride.trainer.checkpoint.registry import CheckpointRegistry
 from longstride.trainer.checkpoint.restore import restore_tree
-from longstride.trainer.checkpoint.stored import FILES_FILE, FileTable, StoredStep
 from longstride.trainer.checkpoint.tiers import Tier, WorkingStore
 from longstride.trainer.checkpoint.tiers.base import LOCAL
+from longstride.trainer.checkpoint.tiers.local.copies import LocalTier
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Events
 

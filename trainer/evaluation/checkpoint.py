@@ -6,8 +6,8 @@ from jax.sharding import Mesh
 
 from longstride.data.base.errors import InputError
 from longstride.data.sampling.recipe import Recipe
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.restore import restore_tree
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config import Config, TrainConfig
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.peers import Peers

@@ -6,8 +6,8 @@ from typing import Any
 
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.base.extensions import import_extensions
-from longstride.trainer.checkpoint.context import check_rope_length
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.context import check_rope_length
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config import Config
 from longstride.trainer.config.foreign import as_recorded, check_sources, described

@@ -7,8 +7,8 @@ from longstride.data.base.errors import InputError
 from longstride.data.corpus.special_tokens import USUAL_BOS, USUAL_EOS, listed_ids
 from longstride.data.corpus.tokenizer import BYTES, HuggingFaceTokenizer, Tokenizer, TokenizerRecord, load_tokenizer
 from longstride.data.sampling.recipe import Recipe
-from longstride.trainer.checkpoint.context import CONTEXT_ITEM
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.context import CONTEXT_ITEM
+from longstride.trainer.checkpoint.format.stored import StoredStep
 
 
 def tokenizer_item(tokenizer: Tokenizer) -> dict[str, Any]:

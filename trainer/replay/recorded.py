@@ -8,8 +8,8 @@ from typing import Any
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import list_checkpoints
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config import Config
 from longstride.trainer.config.foreign import Place, as_recorded, stored_config

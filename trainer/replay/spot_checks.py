@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from longstride.data.base.errors import FaultError, InputError
 from longstride.data.batch import Batch
-from longstride.trainer.checkpoint.device_fingerprints import DeviceFingerprints, Findings, named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import DeviceFingerprints, Findings, named_arrays
 from longstride.trainer.config import Config
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.parallel.axes import AXES, BATCH_AXES

@@ -13,10 +13,14 @@ from jax.sharding import Mesh
 
 from longstride.data.corpus.catalog import Catalog, open_catalog
 from longstride.data.pipeline import Loader, state_after
-from longstride.trainer.checkpoint.device_fingerprints import DeviceFingerprints, named_arrays, replica_fingerprints
-from longstride.trainer.checkpoint.fingerprint import to_hex
+from longstride.trainer.checkpoint.format.device_fingerprints import (
+    DeviceFingerprints,
+    named_arrays,
+    replica_fingerprints,
+)
+from longstride.trainer.checkpoint.format.fingerprint import to_hex
+from longstride.trainer.checkpoint.format.stored import CODE_ITEM, StoredStep
 from longstride.trainer.checkpoint.restore import restore_tree
-from longstride.trainer.checkpoint.stored import CODE_ITEM, StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import code_changes
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache

@@ -7,10 +7,10 @@ from pathlib import Path
 from longstride.data.base.durable import json_bytes
 from longstride.data.base.errors import InputError, LongstrideError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change
 from longstride.trainer.config.foreign import Place

@@ -10,9 +10,9 @@ from longstride.data.base.schema import Section, resolve_location
 from longstride.data.base.storage import Folder
 from longstride.data.sampling.recipe import Recipe, continue_recipe
 from longstride.data.sampling.repeats import read_again
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import archive_of, read_lineage
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, changes, differences

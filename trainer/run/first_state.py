@@ -5,9 +5,9 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.restore import check_layout, restore_tree
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import OPTIMIZERS
 from longstride.trainer.distributed.peers import Peers

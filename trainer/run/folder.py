@@ -6,7 +6,7 @@ from pathlib import Path
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILE
+from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILE
 from longstride.trainer.checkpoint.locate import archive_named
 from longstride.trainer.checkpoint.tiers import read_lineage
 from longstride.trainer.config import Config

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from longstride.data.base.units import Span
-from longstride.trainer.checkpoint.context import CONTEXT_ITEM
-from longstride.trainer.checkpoint.stored import BEGINNING_ITEM, CODE_ITEM, MILESTONE_ITEM, SAFEGUARDS_ITEM
+from longstride.trainer.checkpoint.format.context import CONTEXT_ITEM
+from longstride.trainer.checkpoint.format.stored import BEGINNING_ITEM, CODE_ITEM, MILESTONE_ITEM, SAFEGUARDS_ITEM
 from longstride.trainer.run.beginning import Beginning
 from longstride.trainer.run.divergence import Health, LossWatch
 from longstride.trainer.run.schedule import TrainingSchedule

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from longstride.data.base.durable import json_bytes
 from longstride.data.base.schema import OnResume
-from longstride.trainer.checkpoint.lineage import Lineage
-from longstride.trainer.checkpoint.records import sha256
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.records import sha256
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import flatten, on_resume
 from longstride.trainer.metrics.events import Record

@@ -9,7 +9,7 @@ from typing import Any
 from longstride.data.base.errors import InputError
 from longstride.data.base.units import Span
 from longstride.data.sampling.recipe import Recipe, continue_recipe
-from longstride.trainer.checkpoint.cadence import crosses
+from longstride.trainer.checkpoint.policy.cadence import crosses
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import Change, changes
 from longstride.trainer.config.foreign import as_recorded

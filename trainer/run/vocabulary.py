@@ -9,8 +9,8 @@ from longstride.data.base.errors import InputError, LongstrideError
 from longstride.data.base.schema import is_url
 from longstride.data.corpus.catalog import Catalog, open_source
 from longstride.data.corpus.sample import SCHEME
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.stored import StoredStep
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.evaluation.stored_tokenizer import stored_record

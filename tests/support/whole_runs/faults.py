@@ -1,9 +1,9 @@
 """Faults that Longstride once had, put back from outside. `SYMPTOMS` has what the histories must then say."""
 
 from longstride.data.prepare import trace
-from longstride.trainer.checkpoint.local.tier import unreachable_step
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM
+from longstride.trainer.checkpoint.format.stored import MILESTONE_ITEM
 from longstride.trainer.checkpoint.tiers.base import was_milestone
+from longstride.trainer.checkpoint.tiers.local.copies import unreachable_step
 from longstride.trainer.loop import _ENDING, Loop
 from longstride.trainer.metrics.follower import Follower, Sent
 from longstride.trainer.replay.spot_checks import SpotChecks

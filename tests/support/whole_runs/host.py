@@ -25,8 +25,9 @@ from pydantic import TypeAdapter
 from longstride import trainer
 from longstride.data.base import storage
 from longstride.data.corpus.tokenizer import canonical_identity
-from longstride.trainer.checkpoint import archiver, checkpointer, files
-from longstride.trainer.checkpoint.local import tier
+from longstride.trainer.checkpoint import archiver, manager
+from longstride.trainer.checkpoint.format import files
+from longstride.trainer.checkpoint.tiers.local import copies
 from longstride.trainer.distributed import phase_tracker, stop_requests
 from longstride.trainer.parallel.install import check_install
 from support.faulty_storage import Crash
@@ -173,7 +174,7 @@ class Host:
         )
         replace_everywhere(monkeypatch, threading, threads, "longstride.trainer.metrics.")
         replace_everywhere(monkeypatch, time, self.clock, "longstride.trainer.")
-        for module in (checkpointer, tier, archiver):
+        for module in (manager, copies, archiver):
             monkeypatch.setattr(module, "ThreadPoolExecutor", lambda *_: Pool(self))
         monkeypatch.setattr(threading, "Timer", lambda *_: idle)
         monkeypatch.setattr(phase_tracker, "Watchdog", lambda *_: idle)

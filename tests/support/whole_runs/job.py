@@ -10,7 +10,7 @@ import pytest
 
 from longstride.data.base.errors import LongstrideError
 from longstride.trainer.callbacks.base import Callback
-from longstride.trainer.checkpoint.fingerprint import to_hex
+from longstride.trainer.checkpoint.format.fingerprint import to_hex
 from longstride.trainer.config import Config
 from longstride.trainer.train import Start, train
 from support.commands import only_devices

@@ -10,9 +10,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from longstride.trainer import state as states
 from longstride.trainer import step as real
-from longstride.trainer.checkpoint import arrays, write
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
-from longstride.trainer.checkpoint.fingerprint import fingerprint_in_numpy, to_hex
+from longstride.trainer.checkpoint import save
+from longstride.trainer.checkpoint.format import arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.fingerprint import fingerprint_in_numpy, to_hex
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.evaluation import evaluator
 from longstride.trainer.evaluation.results import Totals
@@ -151,4 +152,4 @@ def _use_plain_arrays(monkeypatch):
     monkeypatch.setattr(arrays, "start_writing", start_writing)
     monkeypatch.setattr(arrays, "finish_writing", lambda folder: None)
     monkeypatch.setattr(arrays, "read", read)
-    monkeypatch.setattr(write, "PieceReader", read_back)
+    monkeypatch.setattr(save, "PieceReader", read_back)

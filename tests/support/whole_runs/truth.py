@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from longstride.data.sampling.recipe import Recipe, continue_recipe
-from longstride.trainer.checkpoint.lineage import FALL_BACK
+from longstride.trainer.checkpoint.format.lineage import FALL_BACK
 from support.true_history import children, read
 from support.whole_runs.configs import WARMUP, place_of, settings_of
 from support.whole_runs.steps import WEIGHTS

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from longstride.data.corpus import sample
-from longstride.trainer.checkpoint import arrays
-from longstride.trainer.checkpoint.cadence import FailureHistory
+from longstride.trainer.checkpoint.format import arrays
+from longstride.trainer.checkpoint.policy.cadence import FailureHistory
 from support.commands import call, longstride
 from support.plans import input_named, plan
 from support.runs import Ranks, snapshot, tiny_config, wait_until

@@ -11,8 +11,8 @@ from longstride.data.corpus.manifest import write_corpus
 from longstride.data.corpus.tokenizer import ByteTokenizer, load_tokenizer
 from longstride.tools.hf import exporter
 from longstride.tools.hf.tokenizer_files import tokenizer_files
+from longstride.trainer.checkpoint.format.pieces import PieceReader
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.pieces import PieceReader
 from support.commands import call
 from support.hugging_face import assert_same_tensors, random_tensors, read_tensors, write_model
 from support.runs import metrics

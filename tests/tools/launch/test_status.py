@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from longstride.tools.launch.status import read_status
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.metrics.events import append_record
 from support.commands import call
 

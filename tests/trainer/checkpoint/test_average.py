@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from longstride.trainer.checkpoint import pieces
+from longstride.trainer.checkpoint.format import pieces
+from longstride.trainer.checkpoint.format.pieces import PieceReader
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.pieces import PieceReader
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.save import write_checkpoint
 from support.commands import call
 from support.runs import tiny_config
 

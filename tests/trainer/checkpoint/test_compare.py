@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.save import write_checkpoint
 from support.commands import call
 from support.states import flip_array_data
 

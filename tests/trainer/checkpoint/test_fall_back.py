@@ -7,9 +7,9 @@ import pytest
 
 from longstride.data.base.errors import CheckFailedError, FaultError, InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import arrays, records
+from longstride.trainer.checkpoint.format import arrays, records
+from longstride.trainer.checkpoint.format.verify import verify
 from longstride.trainer.checkpoint.locate import locate
-from longstride.trainer.checkpoint.verify import verify
 from support.commands import call
 from support.runs import events, steps
 from support.states import DAMAGE, damage, files_of, flip_array_data, mesh_of, opened, resume, save_steps, state_at
@@ -143,7 +143,7 @@ def test_going_back_to_a_step_that_is_not_there_changes_nothing(run):
 
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_store_that_keeps_failing_costs_no_step(run, monkeypatch, sealed):
-    monkeypatch.setattr("longstride.trainer.checkpoint.files.READ_PATIENCE", 0)
+    monkeypatch.setattr("longstride.trainer.checkpoint.format.files.READ_PATIENCE", 0)
     failing(monkeypatch, arrays, "read", 1000)
     if sealed:
         failing(monkeypatch, Folder, "read_blocks", 1000)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.trainer.checkpoint.fingerprint import add, fingerprint, fingerprint_in_numpy, to_hex
-from longstride.trainer.checkpoint.pieces import tile
+from longstride.trainer.checkpoint.format.fingerprint import add, fingerprint, fingerprint_in_numpy, to_hex
+from longstride.trainer.checkpoint.format.pieces import tile
 
 taken = jax.jit(fingerprint)
 VALUES = np.random.default_rng(0).normal(size=(3, 4, 6)).astype(np.float32)

@@ -16,7 +16,7 @@ from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import run_state_machine_as_test
 
 from longstride.trainer.checkpoint import registry
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format.lineage import Lineage
 from support.faulty_storage import FaultyStorage, use_plain_arrays
 from support.histories import Histories
 

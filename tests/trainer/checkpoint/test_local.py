@@ -11,12 +11,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from longstride.data.base.errors import CheckFailedError
-from longstride.trainer.checkpoint.cadence import FailureHistory, SaveClock, young_daly
-from longstride.trainer.checkpoint.device_fingerprints import NonFiniteError
-from longstride.trainer.checkpoint.local import transfer
-from longstride.trainer.checkpoint.local.folder import HostFolder
-from longstride.trainer.checkpoint.local.placement import Transfer, choose_keepers, plan_transfers
+from longstride.trainer.checkpoint.format.device_fingerprints import NonFiniteError
+from longstride.trainer.checkpoint.policy.cadence import FailureHistory, SaveClock, young_daly
 from longstride.trainer.checkpoint.restore import abstract
+from longstride.trainer.checkpoint.tiers.local import transfer
+from longstride.trainer.checkpoint.tiers.local.folder import HostFolder
+from longstride.trainer.checkpoint.tiers.local.placement import Transfer, choose_keepers, plan_transfers
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from support.commands import call
 from support.runs import events, steps, tiny_config

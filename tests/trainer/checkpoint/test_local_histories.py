@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.config.checkpoint import CheckpointConfig
 
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.units import Span
-from longstride.trainer.checkpoint.cadence import FailureHistory, SaveClock, crosses, wasted_share, young_daly
-from longstride.trainer.checkpoint.lineage import Lineage, Rewind, reconcile
-from longstride.trainer.checkpoint.retention import steps_to_prune
+from longstride.trainer.checkpoint.format.lineage import Lineage, Rewind, reconcile
+from longstride.trainer.checkpoint.policy.cadence import FailureHistory, SaveClock, crosses, wasted_share, young_daly
+from longstride.trainer.checkpoint.policy.retention import steps_to_prune
 from longstride.trainer.config.checkpoint import CheckpointConfig
 
 

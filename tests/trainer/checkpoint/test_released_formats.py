@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from longstride.trainer.checkpoint.records import FORMAT
+from longstride.trainer.checkpoint.format.records import FORMAT
 from support.commands import call
 from support.runs import metrics, records
 

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from longstride.data.base.errors import FaultError, InputError
-from longstride.trainer.checkpoint import arrays, files, write
-from longstride.trainer.checkpoint.device_fingerprints import DriftError, NonFiniteError
+from longstride.trainer.checkpoint import save
+from longstride.trainer.checkpoint.format import arrays, files
+from longstride.trainer.checkpoint.format.device_fingerprints import DriftError, NonFiniteError
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.restore import restore_tree
 from support.commands import call, child_environment
@@ -43,8 +44,8 @@ def test_a_step_restores_onto_any_mesh(run, shape):
 
 def test_arrays_larger_than_a_chunk_are_read_back_in_pieces(run, monkeypatch):
     monkeypatch.setattr(arrays, "CHUNK_BYTES", 1024)
-    monkeypatch.setattr("longstride.trainer.checkpoint.pieces._WORTH_COMPILING", 0)
-    monkeypatch.setattr("longstride.trainer.checkpoint.pieces.PIECE_BYTES", 2048)
+    monkeypatch.setattr("longstride.trainer.checkpoint.format.pieces._WORTH_COMPILING", 0)
+    monkeypatch.setattr("longstride.trainer.checkpoint.format.pieces.PIECE_BYTES", 2048)
     save_steps(run, [1], mesh_of(2, 1))
     assert resume(run) == 1 and call("checkpoint", "verify", run).code == 0
 
@@ -99,7 +100,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(run, gate):
 
 
 def test_100_saves_on_slow_storage_go_one_at_a_time_in_level_memory(run, monkeypatch):
-    finish, in_flight, most, memory = write.Save.finish, [], [], []
+    finish, in_flight, most, memory = save.Save.finish, [], [], []
 
     def slowly(self, *arguments):
         in_flight.append(self.step)
@@ -110,7 +111,7 @@ def test_100_saves_on_slow_storage_go_one_at_a_time_in_level_memory(run, monkeyp
         finally:
             in_flight.pop()
 
-    monkeypatch.setattr(write.Save, "finish", slowly)
+    monkeypatch.setattr(save.Save, "finish", slowly)
     size = 4 << 20
     with opened(run, keep=1) as checkpointer:
         for step in range(1, 101):
@@ -194,7 +195,7 @@ def test_a_full_disk_is_named_prunes_nothing_and_skips_no_later_save(tmp_path):
 
 
 def test_a_second_job_is_refused_until_the_first_is_gone(run, monkeypatch):
-    monkeypatch.setattr("longstride.trainer.checkpoint.claim._SAME_HOST_WAIT", 0.1)
+    monkeypatch.setattr("longstride.trainer.checkpoint.tiers.claim._SAME_HOST_WAIT", 0.1)
     with opened(run), pytest.raises(InputError, match=f"in use by another job .process {os.getpid()}"):
         opened(run)
     save_steps(run, [1])
@@ -222,7 +223,7 @@ def test_saving_over_a_run_without_restoring_it_is_refused(run):
 
 def test_odd_names_and_small_types_survive(run):
     tree = {"a.b": [jnp.array([True, False]), jnp.arange(3, dtype=jnp.int8)], "a": {"b": -jnp.zeros(2, jnp.float16)}}
-    assert bits(restore_tree(write.write_checkpoint(run, tree, {}), tree)) == bits(tree)
+    assert bits(restore_tree(save.write_checkpoint(run, tree, {}), tree)) == bits(tree)
 
 
 def test_pruning_spares_what_others_put_into_a_step_and_what_a_link_points_to(run, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint import tiers
-from longstride.trainer.checkpoint.files import copy_step
+from longstride.trainer.checkpoint.format.files import copy_step
 from longstride.trainer.checkpoint.tiers import base
 from longstride.trainer.distributed.peers import Peers
 from support.runs import events, steps

@@ -13,8 +13,8 @@ import pytest
 
 from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILES
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILES
 from longstride.trainer.checkpoint.locate import list_checkpoints, locate
 from longstride.trainer.checkpoint.tiers import read_lineage
 from support.commands import call, child_environment

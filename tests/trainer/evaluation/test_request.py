@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint.write import write_checkpoint
+from longstride.trainer.checkpoint.save import write_checkpoint
 from longstride.trainer.evaluation.request import evaluation_config, sampling_config
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from longstride.trainer.checkpoint.device_fingerprints import named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.model.memory import checkpoint_bytes

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from longstride.trainer.checkpoint.checkpointer import Checkpointer
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.tiers import WorkingStore
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed.peers import Peers

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import DEADLINE, Folder
 from longstride.data.base.units import Span
-from longstride.trainer.checkpoint.lineage import Lineage
-from longstride.trainer.checkpoint.stored import DAMAGED_SEAL_FILE, OUR_ENTRIES, SEAL_FILE, StoredStep
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.stored import DAMAGED_SEAL_FILE, OUR_ENTRIES, SEAL_FILE, StoredStep
 from longstride.trainer.checkpoint.tiers import base
 from longstride.trainer.checkpoint.tiers.base import ANY_STEP, Listed
 from longstride.trainer.config.checkpoint import CheckpointConfig

@@ -9,10 +9,17 @@ from typing import Protocol
 from longstride.data.base import durable
 from longstride.data.base.storage import Folder
 from longstride.data.base.units import Span
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILES, Lineage, most_advanced
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, OUR_ENTRIES, PIN_FILE, StoredStep, is_step, read_step
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILES, Lineage, most_advanced
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import (
+    MILESTONE_ITEM,
+    OUR_ENTRIES,
+    PIN_FILE,
+    StoredStep,
+    is_step,
+    read_step,
+)
 
 ANY_STEP = range(2**63 - 1)
 CHECKPOINTS_FOLDER = "checkpoints"

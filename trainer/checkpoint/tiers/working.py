@@ -17,12 +17,12 @@ from typing import Literal
 from longstride.data.base import durable
 from longstride.data.base.retry import READ_PATIENCE, retrying
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint.claim import claim
-from longstride.trainer.checkpoint.lineage import LINEAGE_FILES, Lineage
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import PIN_FILE, is_step, read_step
+from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILES, Lineage
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import PIN_FILE, is_step, read_step
 from longstride.trainer.checkpoint.tiers import base
 from longstride.trainer.checkpoint.tiers.base import ANY_STEP, CHECKPOINTS_FOLDER, Listed
+from longstride.trainer.checkpoint.tiers.claim import claim
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.metrics.events import read_events
 

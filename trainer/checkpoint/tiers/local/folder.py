@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint import records
+from longstride.trainer.checkpoint.format import records
 from longstride.trainer.distributed.rank_info import host_name
 
 _CHECKSUM_BYTES = 8

@@ -18,16 +18,16 @@ from longstride.data.base.errors import CheckFailedError, FaultError, InputError
 from longstride.data.base.units import format_bytes, format_seconds
 from longstride.trainer.checkpoint import tiers
 from longstride.trainer.checkpoint.archiver import Archiver
-from longstride.trainer.checkpoint.device_fingerprints import UNFIT
-from longstride.trainer.checkpoint.lineage import FALL_BACK, Lineage, Rewind
-from longstride.trainer.checkpoint.local.folder import refuse_a_strangers
-from longstride.trainer.checkpoint.local.tier import LocalTier, unreachable_step
+from longstride.trainer.checkpoint.format.device_fingerprints import UNFIT
+from longstride.trainer.checkpoint.format.lineage import FALL_BACK, Lineage, Rewind
+from longstride.trainer.checkpoint.format.stored import MILESTONE_ITEM, StoredStep
 from longstride.trainer.checkpoint.registry import CheckpointRegistry, Origin
+from longstride.trainer.checkpoint.save import Save
 from longstride.trainer.checkpoint.search import Accept, Restored, Search
-from longstride.trainer.checkpoint.stored import MILESTONE_ITEM, StoredStep
 from longstride.trainer.checkpoint.tiers import ANY_STEP, SET_ASIDE_FOLDER, Archive, WorkingStore
 from longstride.trainer.checkpoint.tiers.base import LOCAL, is_multiple
-from longstride.trainer.checkpoint.write import Save
+from longstride.trainer.checkpoint.tiers.local.copies import LocalTier, unreachable_step
+from longstride.trainer.checkpoint.tiers.local.folder import refuse_a_strangers
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Events

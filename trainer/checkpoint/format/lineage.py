@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.format.records import DamageError
 
 LINEAGE_FILE = "lineage.json"
 LINEAGE_FILES = (LINEAGE_FILE, "lineage-copy.json")

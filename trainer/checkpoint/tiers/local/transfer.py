@@ -18,9 +18,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.local.placement import Keepers, Transfer
+from longstride.trainer.checkpoint.format import records
 from longstride.trainer.checkpoint.restore import Wanted, abstract, in_groups, replica_axes
+from longstride.trainer.checkpoint.tiers.local.placement import Keepers, Transfer
 
 PIECE_FORMAT = 1
 _CHUNK_BYTES = 256 << 20

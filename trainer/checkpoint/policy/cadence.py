@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longstride.data.base.units import Span
-from longstride.trainer.checkpoint.lineage import FALL_BACK
+from longstride.trainer.checkpoint.format.lineage import FALL_BACK
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.metrics.events import Record, read_events, read_record
 

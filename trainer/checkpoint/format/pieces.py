@@ -15,11 +15,11 @@ import numpy as np
 import tensorstore as ts
 from jaxlib import xla_client
 
-from longstride.trainer.checkpoint.device_fingerprints import origin_of
-from longstride.trainer.checkpoint.files import on_disk
-from longstride.trainer.checkpoint.fingerprint import Lanes, add, fingerprint, fingerprint_in_numpy, to_hex
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import ARRAYS_FOLDER, StoredStep, stored_name
+from longstride.trainer.checkpoint.format.device_fingerprints import origin_of
+from longstride.trainer.checkpoint.format.files import on_disk
+from longstride.trainer.checkpoint.format.fingerprint import Lanes, add, fingerprint, fingerprint_in_numpy, to_hex
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import ARRAYS_FOLDER, StoredStep, stored_name
 from longstride.trainer.distributed.peers import Peers
 
 Index = tuple[slice, ...]

@@ -17,9 +17,9 @@ from longstride.data.base.errors import InputError
 from longstride.data.base.retry import READ_PATIENCE, retrying
 from longstride.data.base.storage import Folder
 from longstride.data.base.units import format_bytes
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import (
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import (
     ARRAYS_FOLDER,
     FILES_FILE,
     MANIFEST_FILE,

@@ -14,12 +14,12 @@ from longstride.data.base import durable
 from longstride.data.base.durable import make_folder
 from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import arrays, files, records
-from longstride.trainer.checkpoint.device_fingerprints import DeviceFingerprints, fit_to_save, named_arrays
-from longstride.trainer.checkpoint.fingerprint import Lanes, add, to_hex
-from longstride.trainer.checkpoint.lineage import Lineage
-from longstride.trainer.checkpoint.pieces import PieceReader, check_fingerprint, root_cause
-from longstride.trainer.checkpoint.stored import (
+from longstride.trainer.checkpoint.format import arrays, files, records
+from longstride.trainer.checkpoint.format.device_fingerprints import DeviceFingerprints, fit_to_save, named_arrays
+from longstride.trainer.checkpoint.format.fingerprint import Lanes, add, to_hex
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.pieces import PieceReader, check_fingerprint, root_cause
+from longstride.trainer.checkpoint.format.stored import (
     ARRAYS_FOLDER,
     MANIFEST_FILE,
     ArrayRecord,

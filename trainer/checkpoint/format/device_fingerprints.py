@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from longstride.data.base.errors import CheckFailedError, FaultError
-from longstride.trainer.checkpoint.fingerprint import add, fingerprint, to_hex
+from longstride.trainer.checkpoint.format.fingerprint import add, fingerprint, to_hex
 
 Findings = dict[str, list[list[int]]]
 """For each array, a row for each of a process's shards: replica, two lanes, and whether a value is not finite."""

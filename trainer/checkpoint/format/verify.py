@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from longstride.trainer.checkpoint.files import find_damage
-from longstride.trainer.checkpoint.pieces import PieceReader
-from longstride.trainer.checkpoint.records import DamageError
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.files import find_damage
+from longstride.trainer.checkpoint.format.pieces import PieceReader
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import StoredStep
 
 
 def verify(stored: StoredStep) -> list[str]:

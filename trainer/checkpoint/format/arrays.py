@@ -11,7 +11,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from longstride.trainer.checkpoint.stored import stored_name
+from longstride.trainer.checkpoint.format.stored import stored_name
 
 CHUNK_BYTES = 16 << 20
 _FILE_BYTES = 64 << 20

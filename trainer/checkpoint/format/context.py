@@ -2,7 +2,7 @@
 
 from longstride.data.base.errors import InputError
 from longstride.data.sampling.recipe import Recipe
-from longstride.trainer.checkpoint.stored import StoredStep
+from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.config.model import ModelConfig
 
 CONTEXT_ITEM = "context"

@@ -7,8 +7,8 @@ from typing import Any
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.storage import Folder
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.lineage import Lineage
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.lineage import Lineage
 
 MANIFEST_FILE = "longstride.json"
 SEAL_FILE = "seal.json"

@@ -19,23 +19,23 @@ from jax.sharding import Mesh
 from longstride.data.base import durable
 from longstride.data.base.storage import Folder
 from longstride.data.base.units import format_seconds
-from longstride.trainer.checkpoint import records
-from longstride.trainer.checkpoint.device_fingerprints import (
+from longstride.trainer.checkpoint.format import records
+from longstride.trainer.checkpoint.format.device_fingerprints import (
     UNFIT,
     DeviceFingerprints,
     Findings,
     fit_to_save,
     named_arrays,
 )
-from longstride.trainer.checkpoint.lineage import Lineage
-from longstride.trainer.checkpoint.local import transfer
-from longstride.trainer.checkpoint.local.folder import HostFolder
-from longstride.trainer.checkpoint.local.placement import Keepers, Transfer, choose_keepers, plan_transfers
-from longstride.trainer.checkpoint.records import DamageError
+from longstride.trainer.checkpoint.format.lineage import Lineage
+from longstride.trainer.checkpoint.format.records import DamageError
+from longstride.trainer.checkpoint.format.stored import MANIFEST_FILE, ArrayRecord, StoredStep, item_file
 from longstride.trainer.checkpoint.registry import CheckpointRegistry
 from longstride.trainer.checkpoint.restore import abstract, check_restored
-from longstride.trainer.checkpoint.stored import MANIFEST_FILE, ArrayRecord, StoredStep, item_file
 from longstride.trainer.checkpoint.tiers.base import LOCAL, LOCAL_FOLDER, local_steps, step_numbers
+from longstride.trainer.checkpoint.tiers.local import transfer
+from longstride.trainer.checkpoint.tiers.local.folder import HostFolder
+from longstride.trainer.checkpoint.tiers.local.placement import Keepers, Transfer, choose_keepers, plan_transfers
 from longstride.trainer.config.checkpoint import LocalConfig
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.rank_info import host_name

@@ -1,0 +1,1 @@
+"""When to save, and which steps to keep."""
