@@ -39,7 +39,7 @@ from longstride.trainer.checkpoint.format import arrays, files, records
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed import join, peers, rendezvous, shared_files
 from longstride.trainer.distributed.rank_info import RankInfo, free_port
-from longstride.trainer.distributed.stop_requests import Request
+from longstride.trainer.distributed.stop_requests import LoopRequest
 from longstride.trainer.run import setup
 from longstride.trainer.run.outcome import Start
 from longstride.trainer.run.schedule import TrainingSchedule
@@ -112,13 +112,13 @@ class Loop:
     def __init__(self, trainer, at, last_step: int) -> None:
         self._trainer, self._at, self._last_step = trainer, at, last_step
 
-    def run(self) -> Request:
+    def run(self) -> LoopRequest:
         trainer, at = self._trainer, self._at
         trainer.peers.decide("read the first batches", lambda: None, lambda _: this.started())
         at.step = self._last_step
         trainer.checkpointer.save(at.step, at.state, at.items(trainer) if trainer.peers.is_leader else None)
         trainer.checkpointer.wait()
-        return Request(0)
+        return LoopRequest(0)
 
 
 def write_arrays(folder: Path, state: dict):

@@ -18,7 +18,7 @@ from longstride.trainer.distributed.heartbeat import is_supervised
 from longstride.trainer.distributed.join import check_shared_folder
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
-from longstride.trainer.distributed.stop_requests import Request, StopRequests
+from longstride.trainer.distributed.stop_requests import LoopRequest, StopRequests
 from longstride.trainer.loop import Loop, Trainer
 from longstride.trainer.metrics.events import Events, read_records
 from longstride.trainer.metrics.fields import is_sound_step
@@ -103,7 +103,7 @@ def _train(trainer: Trainer, resumer: Resumer, position: LoopState, stop_at: int
             _drop_state(trainer, position)
             with trainer.tracker.phase("restore"):
                 position = resumer.recover(trainer.checkpointer, error, trainer.queue.spot_checks)
-    if Request.PREEMPT in requests and Request.STOP not in requests:
+    if LoopRequest.PREEMPT in requests and LoopRequest.STOP not in requests:
         return "preempted"
     with trainer.tracker.phase("finish"):
         trainer.checkpointer.archive_newest()

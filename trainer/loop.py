@@ -18,7 +18,7 @@ from longstride.trainer.checkpoint.format.device_fingerprints import NonFiniteEr
 from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.policy.cadence import SaveClock, crosses
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
-from longstride.trainer.distributed.stop_requests import Request, StopRequests
+from longstride.trainer.distributed.stop_requests import LoopRequest, StopRequests
 from longstride.trainer.metrics.events import Events
 from longstride.trainer.metrics.step_log import EVAL_FILE, has_record
 from longstride.trainer.parallel.prefetch import DevicePrefetcher, local_rows
@@ -30,7 +30,7 @@ from longstride.trainer.step_queue import FORESIGHT, StepQueue
 log = logging.getLogger(__name__)
 LAG = FORESIGHT - 1
 """A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
-_ENDING = Request.PREEMPT | Request.STOP | Request.FAIL
+_ENDING = LoopRequest.PREEMPT | LoopRequest.STOP | LoopRequest.FAIL
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Loop:
         self._trainer, self._at, self._last_step = trainer, at, last_step
         self._config, self._peers, self._schedule = trainer.config, trainer.peers, at.schedule
         self._checkpointer, self._clock, self._tracker = trainer.checkpointer, trainer.save_clock, trainer.tracker
-        self._agreed, self._checks = Request(0), trainer.queue.spot_checks
+        self._agreed, self._checks = LoopRequest(0), trainer.queue.spot_checks
         self._checks.begin(at.step, at.trusted, last_step)
         self._milestone: int | None = None
         """The last save's step, if that is a milestone and may not be sealed yet."""
@@ -74,21 +74,21 @@ class Loop:
         names = CALLBACKS if self._peers.is_leader else []
         self._callbacks: list[Callback] = [pkgutil.resolve_name(name)(context) for name in names]
 
-    def run(self) -> Request:
+    def run(self) -> LoopRequest:
         """Return the requests that ended it early, if any. The last step is then verified and sealed."""
         with contextlib.closing(self):
             self._begin()
             while self._at.step < self._last_step and self._goes_on():
                 self._launch()
                 self._collect(leave=LAG)
-                if Request.SAVE in self._agreed or self._save_is_due():
+                if LoopRequest.SAVE in self._agreed or self._save_is_due():
                     self._save()
-                if Request.SAVE_LOCALLY in self._agreed or self._is_due(self._config.checkpoint.local.every):
+                if LoopRequest.SAVE_LOCALLY in self._agreed or self._is_due(self._config.checkpoint.local.every):
                     self._save_locally()
                 if self._evaluation_is_due() and (self._at.step == self._last_step or not self._agreed & _ENDING):
                     self._evaluate()
             self._end()
-        return self._agreed & _ENDING if self._at.step < self._last_step else Request(0)
+        return self._agreed & _ENDING if self._at.step < self._last_step else LoopRequest(0)
 
     def close(self) -> None:
         self._loader.close()
@@ -98,7 +98,7 @@ class Loop:
     def _goes_on(self) -> bool:
         """A job that replays steps ends on one that it has replayed, since the next job may be on other hosts."""
         step = self._at.step
-        if self._agreed & _ENDING and Request.FAIL not in self._agreed and self._checks.trusted(step) < step:
+        if self._agreed & _ENDING and LoopRequest.FAIL not in self._agreed and self._checks.trusted(step) < step:
             self._checks.end_at(step + 1)
             return True
         return not self._agreed & _ENDING
@@ -132,16 +132,16 @@ class Loop:
             at.step, at.state, batch, lr, self._requests(), waited, diagnose, upcoming
         )
 
-    def _requests(self) -> Request:
+    def _requests(self) -> LoopRequest:
         wanted = self._trainer.stops.wanted(leader=self._peers.is_leader)
         if self._peers.is_leader and self._clock.due:
-            wanted |= Request.SAVE
+            wanted |= LoopRequest.SAVE
         saving = self._checkpointer.saving
         if self._clock.local and self._clock.local.due and not (self._milestone and saving):
-            wanted |= Request.SAVE_LOCALLY
+            wanted |= LoopRequest.SAVE_LOCALLY
         lost_milestone = self._milestone and not saving and self._checkpointer.failure
         if self._prefetcher.error or self._checkpointer.state_is_unfit or lost_milestone:
-            wanted |= Request.FAIL
+            wanted |= LoopRequest.FAIL
         return wanted
 
     def _collect(self, leave: int) -> None:
@@ -149,7 +149,7 @@ class Loop:
         for result in self._trainer.queue.results(leave):
             metrics, seconds = result.metrics, result.seconds or 0.0
             self._tracker.step_done(result.step)
-            self._agreed |= Request(int(metrics.requests))
+            self._agreed |= LoopRequest(int(metrics.requests))
             at.targets += int(metrics.targets)
             at.health = at.health.after(config.divergence, float(metrics.loss), bool(metrics.skipped))
             self._watch(result.step, float(metrics.loss), bool(metrics.skipped))
@@ -190,7 +190,7 @@ class Loop:
 
     def _save(self) -> None:
         self._collect(leave=0)
-        self._agreed &= ~Request.SAVE
+        self._agreed &= ~LoopRequest.SAVE
         at, started = self._at, time.perf_counter()
         with self._tracker.phase("save"), self._non_finite_is_divergence():
             self._seal_milestone()
@@ -211,7 +211,7 @@ class Loop:
     def _save_locally(self) -> None:
         at, local = self._at, self._checkpointer.local
         self._collect(leave=0)
-        self._agreed &= ~Request.SAVE_LOCALLY
+        self._agreed &= ~LoopRequest.SAVE_LOCALLY
         if local is None or (self._config.divergence.rewind and at.health.in_doubt):
             return  # It would take the place of a step that the run may need.
         if self._milestone == at.step:
@@ -244,13 +244,13 @@ class Loop:
                 self._save()
             self._checkpointer.wait()
             at, is_finished = self._at, self._at.step >= self._schedule.total_steps
-            if at.step >= self._last_step or Request.STOP in self._agreed:
+            if at.step >= self._last_step or LoopRequest.STOP in self._agreed:
                 check_ending(self._config, at.health, at.watch, at.step, is_finished)
             if self._checkpointer.local:
                 self._checkpointer.local.clear()
             for callback in self._callbacks:
                 callback.finish()
-        if Request.FAIL in self._agreed:
+        if LoopRequest.FAIL in self._agreed:
             self._peers.together("report an error", self._prefetcher.raise_error)
 
     def _is_due(self, every: Span | str) -> bool:

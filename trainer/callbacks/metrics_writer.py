@@ -9,7 +9,7 @@ import jax
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
 from longstride.trainer.checkpoint.format.fingerprint import to_hex
 from longstride.trainer.checkpoint.tiers import SET_ASIDE_FOLDER
-from longstride.trainer.distributed.stop_requests import Request
+from longstride.trainer.distributed.stop_requests import LoopRequest
 from longstride.trainer.metrics.breakdown import by_layer, by_source
 from longstride.trainer.metrics.events import Record
 from longstride.trainer.metrics.sinks import Ending, SinkContext, Sinks
@@ -40,10 +40,10 @@ class MetricsWriter(Callback):
         peak = peak_flops(jax.local_devices()[0].device_kind, config.model.compute_dtype)
         self._peak = peak and peak * jax.device_count()
         self._told_of_crowding = False
-        self._requests, self._step, self._last_step = Request(0), context.step, context.last_step
+        self._requests, self._step, self._last_step = LoopRequest(0), context.step, context.last_step
 
     def after_step(self, finished: FinishedStep) -> None:
-        self._requests, self._step = self._requests | Request(int(finished.metrics.requests)), finished.step
+        self._requests, self._step = self._requests | LoopRequest(int(finished.metrics.requests)), finished.step
         record = self._describe(finished)
         self._sinks.each(lambda sink: sink.write("train", record))
         if record["skipped"]:
@@ -64,8 +64,8 @@ class MetricsWriter(Callback):
         self._sinks.each(lambda sink: sink.sync())
 
     def finish(self) -> None:
-        is_as_asked = self._step >= self._last_step or Request.STOP in self._requests
-        ending: Ending = "failed" if Request.FAIL in self._requests else "finished" if is_as_asked else "preempted"
+        is_as_asked = self._step >= self._last_step or LoopRequest.STOP in self._requests
+        ending: Ending = "failed" if LoopRequest.FAIL in self._requests else "finished" if is_as_asked else "preempted"
         self._sinks.each(lambda sink: sink.flush(ending))
 
     def close(self) -> None:

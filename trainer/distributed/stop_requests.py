@@ -19,7 +19,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _LOOK_EVERY = 1.0
 
 
-class Request(enum.IntFlag):
+class LoopRequest(enum.IntFlag):
+    """What a process asks of the training loop. The step ORs these bits over all processes."""
+
     SAVE = 1
     PREEMPT = 2
     """Save and exit 75."""
@@ -36,7 +38,7 @@ class StopRequests:
     def __init__(self, config: RunConfig) -> None:
         self.file = Path(config.dir) / STOP_FILE
         self._ends_at = None if config.time_limit is None else time.monotonic() + config.time_limit
-        self._wanted = Request(0)
+        self._wanted = LoopRequest(0)
         self._next_look = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -49,21 +51,21 @@ class StopRequests:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def wanted(self, *, leader: bool) -> Request:
+    def wanted(self, *, leader: bool) -> LoopRequest:
         """Only the leader looks at the clock and the shared disk, and at the disk only once a second."""
         now = time.monotonic()
         if leader and self._ends_at is not None and now >= self._ends_at:
             log.info("run.time_limit is reached: saving, then stopping.")
-            self._wanted, self._ends_at = self._wanted | Request.PREEMPT, None
-        if leader and now >= self._next_look and Request.STOP not in self._wanted:
+            self._wanted, self._ends_at = self._wanted | LoopRequest.PREEMPT, None
+        if leader and now >= self._next_look and LoopRequest.STOP not in self._wanted:
             self._next_look = now + _LOOK_EVERY
             if os.path.exists(self.file):
                 log.info("Found %s: saving, then stopping.", self.file)
-                self._wanted |= Request.STOP
+                self._wanted |= LoopRequest.STOP
         return self._wanted
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
-        self._wanted |= Request.PREEMPT
+        self._wanted |= LoopRequest.PREEMPT
         hurry = " Ctrl-\\ quits without saving." if number == signal.SIGINT else ""
         with contextlib.suppress(OSError):  # Not through logging, whose stream this may have interrupted.
             os.write(2, f"{signal.Signals(number).name}: saving, then stopping.{hurry}\n".encode())
