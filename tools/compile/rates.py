@@ -1,7 +1,7 @@
 """How long kernels and collectives take on a cluster, by what others have measured. Imports no JAX.
 
-Each figure is a pair, the best and the worst of the published measurements, and docs/estimate.md gives its source. None is
-fitted to a whole training step, so that whole steps can test them.
+Each figure is a pair, the best and the worst of the published measurements, and docs/estimate.md gives its source.
+None is fitted to a whole training step, so that whole steps can test them.
 """
 
 import functools
