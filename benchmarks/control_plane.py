@@ -109,15 +109,16 @@ class Fingerprints:
 class Loop:
     """One step and a save, with the agreements that the real loop makes."""
 
-    def __init__(self, trainer, at, last_step: int) -> None:
-        self._trainer, self._at, self._last_step = trainer, at, last_step
+    def __init__(self, resources, progress, last_step: int) -> None:
+        self._job, self._progress, self._last_step = resources, progress, last_step
 
     def run(self) -> LoopRequest:
-        trainer, at = self._trainer, self._at
-        trainer.peers.decide("read the first batches", lambda: None, lambda _: this.started())
-        at.step = self._last_step
-        trainer.checkpointer.save(at.step, at.state, at.items(trainer) if trainer.peers.is_leader else None)
-        trainer.checkpointer.wait()
+        resources, progress = self._job, self._progress
+        resources.peers.decide("read the first batches", lambda: None, lambda _: this.started())
+        progress.step = self._last_step
+        items = progress.items(resources) if resources.peers.is_leader else None
+        resources.checkpointer.save(progress.step, progress.state, items)
+        resources.checkpointer.wait()
         return LoopRequest(0)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from longstride.data.base.extensions import Registry
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config
 from longstride.trainer.metrics import sinks
@@ -106,7 +107,8 @@ def test_the_contributors_example_logs_no_step_twice(monkeypatch):
     example = types.ModuleType("longstride.trainer.metrics.loss_csv")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(example))
     monkeypatch.setitem(sys.modules, example.__name__, example)
-    monkeypatch.setattr(sinks, "SINKS", re.findall(r'^ +"(longstride.*)",$', page, re.MULTILINE))
+    listed = dict(re.findall(r'^ +"(\w+)": "(longstride.*)",$', page, re.MULTILINE))
+    monkeypatch.setattr(sinks, "SINKS", Registry("sink", listed))
     for resumed, last in ((0, 3), (2, 4)):
         opened = sinks.Sinks(sinks.SinkContext(Config(run={"dir": "."}), resumed, last, 0))
         for step in range(resumed + 1, last + 1):

@@ -22,7 +22,7 @@ from longstride.trainer.metrics.events import Events
 from longstride.trainer.model.memory import checkpoint_bytes
 from longstride.trainer.model.size import MLP
 from longstride.trainer.model.transformer import flatten, nest
-from longstride.trainer.optimizer.interface import make_optimizer
+from longstride.trainer.optimizer.choice import make_optimizer
 from longstride.trainer.run.schedule import TrainingSchedule
 from longstride.trainer.state import abstract_state
 from support.commands import call, child_environment, longstride
@@ -139,7 +139,7 @@ def test_an_optimizer_gets_its_options_and_the_decay_and_the_plan_knows_its_stat
     ours, theirs = make_optimizer(config, mesh), optax.lion(0.01, 0.5, weight_decay=0.1, mask=decays)
     state, their_state = ours.init(params), theirs.init(params)
     for gradient in gradients:
-        found, state = ours.update(gradient, state, params, 0.01)
+        found, state = ours.update(gradient, state, params, lr=0.01)
         wanted, their_state = theirs.update(gradient, their_state, params)
     assert_close(found, wanted, 1e-6)
     arrays = named_arrays(abstract_state(config, mesh))

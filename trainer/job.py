@@ -19,7 +19,7 @@ from longstride.trainer.distributed.join import check_shared_folder
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
 from longstride.trainer.distributed.stop_requests import LoopRequest, StopRequests
-from longstride.trainer.loop import Loop, Trainer
+from longstride.trainer.loop import JobResources, Loop
 from longstride.trainer.metrics.events import Events, read_records
 from longstride.trainer.metrics.fields import is_sound_step
 from longstride.trainer.metrics.step_log import METRICS_FILE
@@ -60,7 +60,7 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
         clock = SaveClock.of_run(config.checkpoint, run_dir if peers.is_leader else None)
         checks = SpotChecks(config, setup.mesh, peers)
         queue = StepQueue(config, setup.mesh, tracker, checks, probe if peers.size > 1 else None)
-        trainer = Trainer(
+        job = JobResources(
             **vars(setup),
             queue=queue,
             checkpointer=checkpointer,
@@ -71,12 +71,12 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
         )
         overlap = queue.compiling(_likely_shape(setup)) if is_supervised() else contextlib.nullcontext()
         with tracker.phase("restore"), overlap:
-            position = (
+            progress = (
                 resumer.resume(checkpointer) if start.rewind is None else resumer.rewind(checkpointer, start.rewind)
             )
-        _announce(trainer, position, start)
+        _announce(job, progress, start)
         try:
-            ending = _train(trainer, resumer, position, start.stop_at)
+            ending = _train(job, resumer, progress, start.stop_at)
         except BaseException as error:
             events.write("stop", step=_saved_step(checkpointer), outcome=ending_of(error), cause=str(error))
             raise
@@ -84,36 +84,36 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
         return Outcome(ending, _saved_step(checkpointer), peers.is_leader)
 
 
-def _train(trainer: Trainer, resumer: Resumer, position: LoopState, stop_at: int | None) -> Ending:
+def _train(job: JobResources, resumer: Resumer, progress: LoopState, stop_at: int | None) -> Ending:
     """Run the loop, and after each divergence run it again from further back."""
     while True:
-        trainer.peers.from_leader("describe the run", functools.partial(describe_run, position.schedule, position.step))
-        trainer.tracker.begin(trainer.events, position.step)
-        total_steps = position.schedule.total_steps
+        job.peers.from_leader("describe the run", functools.partial(describe_run, progress.schedule, progress.step))
+        job.tracker.begin(job.events, progress.step)
+        total_steps = progress.schedule.total_steps
         try:
-            requests = Loop(trainer, position, total_steps if stop_at is None else min(stop_at, total_steps)).run()
+            requests = Loop(job, progress, total_steps if stop_at is None else min(stop_at, total_steps)).run()
             break
         except WrongResultsError as error:
-            mismatch = resumer.record(trainer.checkpointer, error)
-            _drop_state(trainer, position)
-            with trainer.tracker.phase("restore"):
-                resumer.disown(trainer.checkpointer, mismatch)
+            mismatch = resumer.record(job.checkpointer, error)
+            _drop_state(job, progress)
+            with job.tracker.phase("restore"):
+                resumer.disown(job.checkpointer, mismatch)
             raise
         except DivergedError as error:
-            _drop_state(trainer, position)
-            with trainer.tracker.phase("restore"):
-                position = resumer.recover(trainer.checkpointer, error, trainer.queue.spot_checks)
+            _drop_state(job, progress)
+            with job.tracker.phase("restore"):
+                progress = resumer.recover(job.checkpointer, error, job.queue.spot_checks)
     if LoopRequest.PREEMPT in requests and LoopRequest.STOP not in requests:
         return "preempted"
-    with trainer.tracker.phase("finish"):
-        trainer.checkpointer.archive_newest()
-    return "done" if position.step >= total_steps else "stopped"
+    with job.tracker.phase("finish"):
+        job.checkpointer.archive_newest()
+    return "done" if progress.step >= total_steps else "stopped"
 
 
-def _drop_state(trainer: Trainer, position: LoopState) -> None:
+def _drop_state(job: JobResources, progress: LoopState) -> None:
     """The devices may have no room for two states."""
-    trainer.queue.abandon()
-    for array in jax.tree.leaves(position.state):
+    job.queue.abandon()
+    for array in jax.tree.leaves(progress.state):
         if not array.is_deleted():
             array.delete()
 
@@ -129,14 +129,14 @@ def _likely_shape(setup: JobSetup) -> tuple[int, int]:
     return setup.schedule.recipe.shape(max(min(step, setup.schedule.total_steps), 1))
 
 
-def _announce(trainer: Trainer, position: LoopState, start: Start) -> None:
-    schedule, mesh, parameters = position.schedule, trainer.mesh, parameter_count(trainer.config.model)
+def _announce(job: JobResources, progress: LoopState, start: Start) -> None:
+    schedule, mesh, parameters = progress.schedule, job.mesh, parameter_count(job.config.model)
     kind = mesh.devices.flat[0].device_kind
-    trainer.events.write(
+    job.events.write(
         "start",
-        step=position.step,
-        generation=trainer.checkpointer.lineage.generation,
-        processes=trainer.peers.size,
+        step=progress.step,
+        generation=job.checkpointer.lineage.generation,
+        processes=job.peers.size,
         devices=mesh.size,
         device_kind=kind,
         layout=layout(mesh.shape),
@@ -146,7 +146,7 @@ def _announce(trainer: Trainer, position: LoopState, start: Start) -> None:
         parameters=parameters,
         without_rewind=start.rewind is None and not is_supervised(),  # A supervisor drops the flag by itself.
     )
-    if trainer.peers.is_leader:
+    if job.peers.is_leader:
         log.info(
             f"{format_count(parameters)} parameters, {schedule.total_steps:,} steps, "
             f"{format_count(schedule.total_tokens)} tokens, on {mesh.size} x {kind} ({layout(mesh.shape)})."

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import pkgutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ from typing import Any
 from longstride.data.base.errors import FaultError
 from longstride.data.base.units import Span
 from longstride.data.pipeline import Loader
-from longstride.trainer.callbacks.base import CALLBACKS, Callback, CallbackContext, FinishedStep
+from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
+from longstride.trainer.callbacks.metrics_writer import MetricsWriter
+from longstride.trainer.callbacks.profiler import Profiler
+from longstride.trainer.callbacks.registered import RegisteredCallbacks
 from longstride.trainer.checkpoint.format.device_fingerprints import NonFiniteError
 from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.policy.cadence import SaveClock, crosses
@@ -30,12 +32,13 @@ from longstride.trainer.step_queue import FORESIGHT, StepQueue
 log = logging.getLogger(__name__)
 LAG = FORESIGHT - 1
 """A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
+HOOKS: tuple[type[Callback], ...] = (Profiler, MetricsWriter, RegisteredCallbacks)
 _ENDING = LoopRequest.PREEMPT | LoopRequest.STOP | LoopRequest.FAIL
 
 
 @dataclass(frozen=True)
-class Trainer(JobSetup):
-    """The objects that outlive a rollback."""
+class JobResources(JobSetup):
+    """What a job opens once, and keeps through every rollback."""
 
     queue: StepQueue
     checkpointer: Checkpointer
@@ -49,46 +52,51 @@ class Loop:
     """Trains from a state to `last_step`. Every branch depends only on the step number and on the steps' results,
     which are the same on all processes, so all processes take the same branch."""
 
-    def __init__(self, trainer: Trainer, at: LoopState, last_step: int) -> None:
-        self._trainer, self._at, self._last_step = trainer, at, last_step
-        self._config, self._peers, self._schedule = trainer.config, trainer.peers, at.schedule
-        self._checkpointer, self._clock, self._tracker = trainer.checkpointer, trainer.save_clock, trainer.tracker
-        self._agreed, self._checks = LoopRequest(0), trainer.queue.spot_checks
-        self._checks.begin(at.step, at.trusted, last_step)
+    def __init__(self, job: JobResources, progress: LoopState, last_step: int) -> None:
+        self._job, self._progress, self._last_step = job, progress, last_step
+        self._config, self._peers, self._schedule = job.config, job.peers, progress.schedule
+        self._checkpointer, self._clock, self._tracker = job.checkpointer, job.save_clock, job.tracker
+        self._agreed, self._checks = LoopRequest(0), job.queue.spot_checks
+        self._checks.begin(progress.step, progress.trusted, last_step)
         self._milestone: int | None = None
         """The last save's step, if that is a milestone and may not be sealed yet."""
         self._loader = Loader(
-            at.schedule.recipe,
-            trainer.catalog,
-            trainer.config.data,
-            vocab_size=trainer.config.model.vocab_size,
-            rows=functools.partial(local_rows, trainer.mesh),
-            state=at.iterator,
+            progress.schedule.recipe,
+            job.catalog,
+            job.config.data,
+            vocab_size=job.config.model.vocab_size,
+            rows=functools.partial(local_rows, job.mesh),
+            state=progress.iterator,
             last_step=last_step,
         )
-        self._prefetcher = DevicePrefetcher(self._loader, at.schedule.recipe, trainer.mesh, depth=LAG + 2)
-        lineage = trainer.checkpointer.lineage
+        self._prefetcher = DevicePrefetcher(self._loader, progress.schedule.recipe, job.mesh, depth=LAG + 2)
+        lineage = job.checkpointer.lineage
         context = CallbackContext(
-            at.schedule, at.step, last_step, lineage.generation, trainer.events, lineage.run_id, at.callbacks
+            progress.schedule,
+            progress.step,
+            last_step,
+            lineage.generation,
+            job.events,
+            lineage.run_id,
+            progress.callbacks,
         )
-        names = CALLBACKS if self._peers.is_leader else []
-        self._callbacks: list[Callback] = [pkgutil.resolve_name(name)(context) for name in names]
+        self._callbacks = [kind(context) for kind in HOOKS] if self._peers.is_leader else []
 
     def run(self) -> LoopRequest:
         """Return the requests that ended it early, if any. The last step is then verified and sealed."""
         with contextlib.closing(self):
             self._begin()
-            while self._at.step < self._last_step and self._goes_on():
+            while self._progress.step < self._last_step and self._goes_on():
                 self._launch()
                 self._collect(leave=LAG)
                 if LoopRequest.SAVE in self._agreed or self._save_is_due():
                     self._save()
                 if LoopRequest.SAVE_LOCALLY in self._agreed or self._is_due(self._config.checkpoint.local.every):
                     self._save_locally()
-                if self._evaluation_is_due() and (self._at.step == self._last_step or not self._agreed & _ENDING):
+                if self._evaluation_is_due() and (self._progress.step == self._last_step or not self._agreed & _ENDING):
                     self._evaluate()
             self._end()
-        return self._agreed & _ENDING if self._at.step < self._last_step else LoopRequest(0)
+        return self._agreed & _ENDING if self._progress.step < self._last_step else LoopRequest(0)
 
     def close(self) -> None:
         self._loader.close()
@@ -97,14 +105,14 @@ class Loop:
 
     def _goes_on(self) -> bool:
         """A job that replays steps ends on one that it has replayed, since the next job may be on other hosts."""
-        step = self._at.step
+        step = self._progress.step
         if self._agreed & _ENDING and LoopRequest.FAIL not in self._agreed and self._checks.trusted(step) < step:
             self._checks.end_at(step + 1)
             return True
         return not self._agreed & _ENDING
 
     def _begin(self) -> None:
-        step, newest = self._at.step, self._checkpointer.newest
+        step, newest = self._progress.step, self._checkpointer.newest
         # A branch must not depend on its parent for longer than it has to, nor a milestone on the local tier.
         is_new_branch = newest is None and self._checkpointer.lineage.parent
         if step > (newest.step if newest else 0) and (is_new_branch or self._schedule.is_milestone(step)):
@@ -112,28 +120,28 @@ class Loop:
         with self._tracker.phase("data"):
             self._prefetcher.fill()
             self._peers.together("read the first batches", self._prefetcher.raise_error)
-        if self._at.step > 0 and self._evaluation_is_due():
-            logged = functools.partial(has_record, Path(self._config.run.dir, EVAL_FILE), self._at.step)
+        if self._progress.step > 0 and self._evaluation_is_due():
+            logged = functools.partial(has_record, Path(self._config.run.dir, EVAL_FILE), self._progress.step)
             if not self._peers.from_leader("look for the last evaluation", logged):
                 self._evaluate()
 
     def _launch(self) -> None:
-        at, started = self._at, time.perf_counter()
+        progress, started = self._progress, time.perf_counter()
         with self._tracker.phase("data"):
             self._prefetcher.fill()
         waited = time.perf_counter() - started
-        batch, at.iterator = self._prefetcher.take()
-        at.step += 1
+        batch, progress.iterator = self._prefetcher.take()
+        progress.step += 1
         for callback in self._callbacks:
-            callback.before_step(at.step, at.state)
+            callback.before_step(progress.step, progress.state)
         diagnose = self._is_due(self._config.log.layer_norms_every)
-        lr, upcoming = self._schedule.lr(at.step), self._prefetcher.segment_ids(FORESIGHT)
-        at.state = self._trainer.queue.launch(
-            at.step, at.state, batch, lr, self._requests(), waited, diagnose, upcoming
+        lr, upcoming = self._schedule.lr(progress.step), self._prefetcher.segment_ids(FORESIGHT)
+        progress.state = self._job.queue.launch(
+            progress.step, progress.state, batch, lr, self._requests(), waited, diagnose, upcoming
         )
 
     def _requests(self) -> LoopRequest:
-        wanted = self._trainer.stops.wanted(leader=self._peers.is_leader)
+        wanted = self._job.stops.wanted(leader=self._peers.is_leader)
         if self._peers.is_leader and self._clock.due:
             wanted |= LoopRequest.SAVE
         saving = self._checkpointer.saving
@@ -145,40 +153,42 @@ class Loop:
         return wanted
 
     def _collect(self, leave: int) -> None:
-        at, config = self._at, self._config
-        for result in self._trainer.queue.results(leave):
+        progress, config = self._progress, self._config
+        for result in self._job.queue.results(leave):
             metrics, seconds = result.metrics, result.seconds or 0.0
             self._tracker.step_done(result.step)
             self._agreed |= LoopRequest(int(metrics.requests))
-            at.targets += int(metrics.targets)
-            at.health = at.health.after(config.divergence, float(metrics.loss), bool(metrics.skipped))
+            progress.targets += int(metrics.targets)
+            progress.health = progress.health.after(config.divergence, float(metrics.loss), bool(metrics.skipped))
             self._watch(result.step, float(metrics.loss), bool(metrics.skipped))
             fetched = self._loader.stats()["bytes_fetched"]
+            finished = FinishedStep(result.step, metrics, progress.targets, seconds, result.data_wait, fetched)
             for callback in self._callbacks:
-                callback.after_step(FinishedStep(result.step, metrics, at.targets, seconds, result.data_wait, fetched))
+                callback.after_step(finished)
             if self._peers.is_leader:
                 self._clock.step_done(seconds)
-            at.health.check(config.divergence, config.train.max_skipped_steps, result.step)
+            progress.health.check(config.divergence, config.train.max_skipped_steps, result.step)
         if not self._checkpointer.saving:
             self._note_save_cost()
         if self._clock.local and (local := self._checkpointer.local) and not local.saving:
             self._clock.local.save_finished(local.last_save_seconds)
 
     def _watch(self, step: int, loss: float, skipped: bool) -> None:
-        at, config = self._at, self._config.divergence
-        was_blown_up = at.watch.is_blown_up(config, step - 1)
-        at.watch = at.watch.after(config, step, loss, skipped, self._schedule.recipe.phase_at(step).first_step == step)
-        if at.watch.is_blown_up(config, step) and not was_blown_up and not config.rewind and self._peers.is_leader:
+        progress, config = self._progress, self._config.divergence
+        was_blown_up = progress.watch.is_blown_up(config, step - 1)
+        begins_phase = self._schedule.recipe.phase_at(step).first_step == step
+        progress.watch = watch = progress.watch.after(config, step, loss, skipped, begins_phase)
+        if watch.is_blown_up(config, step) and not was_blown_up and not config.rewind and self._peers.is_leader:
             log.warning(
                 "The loss has blown up after step %d. A checkpoint from before that is kept, for --rewind. "
                 "If the loss has not come back by the last step, the job exits 1.",
-                at.watch.level,
+                watch.level,
             )
-            self._trainer.events.write("blown_up", step=step, first=at.watch.level + 1)
+            self._job.events.write("blown_up", step=step, first=watch.level + 1)
 
     def _seal_milestone(self) -> None:
         """Before any later step is saved. A restart from that would never make the milestone again."""
-        if self._milestone not in (None, self._at.step):
+        if self._milestone not in (None, self._progress.step):
             self._checkpointer.join()
             self._checkpointer.raise_if_unfit()
             if failure := self._checkpointer.failure:
@@ -191,46 +201,46 @@ class Loop:
     def _save(self) -> None:
         self._collect(leave=0)
         self._agreed &= ~LoopRequest.SAVE
-        at, started = self._at, time.perf_counter()
+        progress, started = self._progress, time.perf_counter()
         with self._tracker.phase("save"), self._non_finite_is_divergence():
             self._seal_milestone()
             for callback in self._callbacks:
-                callback.before_save(at.step)
+                callback.before_save(progress.step)
             # While the run may be diverging, the checkpoints from before are the ones that it will need.
-            prune = not (self._config.divergence.rewind and at.health.in_doubt)
+            prune = not (self._config.divergence.rewind and progress.health.in_doubt)
             # Also keep one from before any trouble with the loss, and the newest that a replay has confirmed.
-            sound = [*at.watch.sound_steps(at.step), self._checks.trusted(at.step)]
-            self._checkpointer.save(at.step, at.state, self._items(), prune=prune, sound=sound)
-            self._milestone = at.step if self._schedule.is_milestone(at.step) else None
+            sound = [*progress.watch.sound_steps(progress.step), self._checks.trusted(progress.step)]
+            self._checkpointer.save(progress.step, progress.state, self._items(), prune=prune, sound=sound)
+            self._milestone = progress.step if self._schedule.is_milestone(progress.step) else None
         self._clock.save_started(time.perf_counter() - started)
 
     def _items(self) -> dict[str, Any]:
-        self._at.trusted = self._checks.trusted(self._at.step)
-        return self._at.items(self._trainer) if self._peers.is_leader else {}
+        self._progress.trusted = self._checks.trusted(self._progress.step)
+        return self._progress.items(self._job) if self._peers.is_leader else {}
 
     def _save_locally(self) -> None:
-        at, local = self._at, self._checkpointer.local
+        progress, local = self._progress, self._checkpointer.local
         self._collect(leave=0)
         self._agreed &= ~LoopRequest.SAVE_LOCALLY
-        if local is None or (self._config.divergence.rewind and at.health.in_doubt):
+        if local is None or (self._config.divergence.rewind and progress.health.in_doubt):
             return  # It would take the place of a step that the run may need.
-        if self._milestone == at.step:
+        if self._milestone == progress.step:
             return
         started = time.perf_counter()
         with self._tracker.phase("save"), self._non_finite_is_divergence():
             self._seal_milestone()
             for callback in self._callbacks:
-                callback.before_save(at.step)
-            local.save(at.step, at.state, self._items())
+                callback.before_save(progress.step)
+            local.save(progress.step, progress.state, self._items())
         if self._clock.local:
             self._clock.local.save_started(time.perf_counter() - started)
 
     def _evaluate(self) -> None:
-        assert self._trainer.evaluator is not None
+        assert self._job.evaluator is not None
         self._collect(leave=0)
         started = time.perf_counter()
         with self._tracker.phase("evaluate"):
-            record = self._trainer.evaluator.run(self._at.state.params, *self._schedule.position(self._at.step))
+            record = self._job.evaluator.run(self._progress.state.params, *self._schedule.position(self._progress.step))
         for callback in self._callbacks:
             callback.after_evaluation(record)
         self._clock.passed(time.perf_counter() - started)
@@ -240,12 +250,12 @@ class Loop:
         with self._tracker.phase("finish"), self._non_finite_is_divergence():
             self._checkpointer.join()
             newest = self._checkpointer.newest
-            if self._at.step > (newest.step if newest else 0):
+            if self._progress.step > (newest.step if newest else 0):
                 self._save()
             self._checkpointer.wait()
-            at, is_finished = self._at, self._at.step >= self._schedule.total_steps
-            if at.step >= self._last_step or LoopRequest.STOP in self._agreed:
-                check_ending(self._config, at.health, at.watch, at.step, is_finished)
+            progress, is_finished = self._progress, self._progress.step >= self._schedule.total_steps
+            if progress.step >= self._last_step or LoopRequest.STOP in self._agreed:
+                check_ending(self._config, progress.health, progress.watch, progress.step, is_finished)
             if self._checkpointer.local:
                 self._checkpointer.local.clear()
             for callback in self._callbacks:
@@ -254,22 +264,21 @@ class Loop:
             self._peers.together("report an error", self._prefetcher.raise_error)
 
     def _is_due(self, every: Span | str) -> bool:
-        return crosses(every, self._schedule.position(self._at.step - 1), self._schedule.position(self._at.step))
+        step = self._progress.step
+        return crosses(every, self._schedule.position(step - 1), self._schedule.position(step))
 
     def _save_is_due(self) -> bool:
-        return self._is_due(self._config.checkpoint.every) or self._schedule.is_milestone(self._at.step)
+        return self._is_due(self._config.checkpoint.every) or self._schedule.is_milestone(self._progress.step)
 
     def _evaluation_is_due(self) -> bool:
-        if self._trainer.evaluator is None:
+        if self._job.evaluator is None:
             return False
-        return self._at.step == self._schedule.total_steps or self._is_due(self._config.eval.every)
+        return self._progress.step == self._schedule.total_steps or self._is_due(self._config.eval.every)
 
     def _note_save_cost(self) -> None:
         seconds = self._checkpointer.last_save_seconds
         if (lost := self._clock.save_finished(seconds)) is not None:
-            self._trainer.events.write(
-                "save_cost", lost_seconds=lost, save_seconds=seconds, interval=self._clock.interval
-            )
+            self._job.events.write("save_cost", lost_seconds=lost, save_seconds=seconds, interval=self._clock.interval)
 
     @contextlib.contextmanager
     def _non_finite_is_divergence(self) -> Iterator[None]:
@@ -277,4 +286,5 @@ class Loop:
         try:
             yield
         except NonFiniteError as error:
-            raise DivergedError(f"The run has diverged: {error}", self._at.step + 1, self._at.step) from error
+            step = self._progress.step
+            raise DivergedError(f"The run has diverged: {error}", step + 1, step) from error

@@ -15,7 +15,7 @@ from longstride.trainer.model.compute_spec import compute_spec
 from longstride.trainer.model.random import Key
 from longstride.trainer.model.transformer import Params, flatten, init_params, nest, param_specs
 from longstride.trainer.model.weight_groups import trained_weights
-from longstride.trainer.optimizer.interface import make_optimizer
+from longstride.trainer.optimizer.choice import make_optimizer
 
 
 class TrainState(NamedTuple):
@@ -81,7 +81,7 @@ def apply_gradients(
     limit, weights, params = config.optimizer.clip_norm, trained_weights(config), without_frozen(config, state.params)
     clip = 1.0 if limit is None else limit / jnp.maximum(norm, limit)
     clipped = optax.tree.scale(clip, without_frozen(config, gradients))
-    changes, optimizer = make_optimizer(config, mesh).update(clipped, state.optimizer, params, lr)
+    changes, optimizer = make_optimizer(config, mesh).update(clipped, state.optimizer, params, lr=lr)
     scaled = {path: x if (by := weights[path].lr_multiplier) == 1 else by * x for path, x in flatten(changes).items()}
     params = nest(flatten(state.params) | flatten(optax.apply_updates(params, nest(scaled))))
     updated = state._replace(params=params, optimizer=optimizer)

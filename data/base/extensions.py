@@ -1,15 +1,17 @@
-"""What users' code has registered by name, and the two ways in which that code gets imported.
+"""The registries of things that a config chooses by name, and the two ways in which users' code gets imported.
 
-Looking a name up never imports anything on account of that name, because it may come from a checkpoint.
+A name may come from a checkpoint, so looking it up never imports users' code on account of that name.
 """
 
 import functools
 import importlib
 import importlib.util
 import inspect
+import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -17,34 +19,54 @@ from longstride.data.base.errors import InputError
 
 ENTRY_POINTS = "longstride.extensions"
 REGISTERED: dict[str, dict[str, Any]] = defaultdict(dict)
-"""By kind and name."""
+"""What users' code has registered, by kind and name."""
 SOURCE_HASHES: dict[tuple[str, str], str] = {}
-"""Of the code that was loaded for each."""
+"""A hash of the code behind each of those."""
 
 
-def registered(kind: str) -> dict[str, Any]:
-    _import_installed()
-    return REGISTERED[kind]
+@dataclass(frozen=True)
+class Registry:
+    """All things of one kind, by name: Longstride's own, and those that extensions have registered."""
+
+    kind: str
+    built_in: dict[str, Any] = field(default_factory=dict)
+    """A value may be given as `module:attribute`, which is imported only when it is used."""
+
+    def registered(self) -> dict[str, Any]:
+        _import_installed()
+        return REGISTERED[self.kind]
+
+    def all(self) -> dict[str, Any]:
+        """Those of extensions come first."""
+        return self.registered() | {name: _resolved(value) for name, value in self.built_in.items()}
+
+    def find(self, name: str, options: Mapping[str, Any], key: str) -> Any:
+        """A class or function with its options bound, which leaves one argument. Errors name the config's `key`."""
+        choices = self.built_in | self.registered()
+        if name not in choices:
+            known = ", ".join(choices)
+            raise InputError(
+                f"{key}: {name[:80]!r} is not {f'one of {known}' if known else 'registered'}.\n"
+                "If it is an extension's, install that package, or list its module in extensions.modules."
+            )
+        found = _resolved(choices[name])
+        try:
+            inspect.signature(found).bind(None, **options)
+        except TypeError as error:
+            raise InputError(f"{key}: the options of {name} do not fit: {error}.") from None
+        return functools.partial(found, **options)
+
+    def add(self, name: str, value: Any) -> None:
+        if name in self.built_in or REGISTERED[self.kind].setdefault(name, value) is not value:
+            raise InputError(f"register: there is already a {self.kind} named {name!r}. Choose another name.")
 
 
 def source_hash_of(kind: str, name: str) -> str | None:
-    return SOURCE_HASHES.get((kind, name)) if name in registered(kind) else None
+    return SOURCE_HASHES.get((kind, name)) if name in Registry(kind).registered() else None
 
 
-def find(kind: str, name: str, options: Mapping[str, Any], key: str, built_in: Mapping[str, Any] | None = None) -> Any:
-    """A registered class or function with its options bound, which leaves one argument. `key` is for messages."""
-    choices = {**(built_in or {}), **registered(kind)}
-    if (found := choices.get(name)) is None:
-        known = ", ".join(choices)
-        raise InputError(
-            f"{key}: {name[:80]!r} is not {f'one of {known}' if known else 'registered'}.\n"
-            "If it is an extension's, install that package, or list its module in extensions.modules."
-        )
-    try:
-        inspect.signature(found).bind(None, **options)
-    except TypeError as error:
-        raise InputError(f"{key}: the options of {name} do not fit: {error}.") from None
-    return functools.partial(found, **options)
+def _resolved(value: Any) -> Any:
+    return pkgutil.resolve_name(value) if isinstance(value, str) else value
 
 
 def import_extensions(modules: Iterable[str]) -> None:

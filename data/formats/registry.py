@@ -1,23 +1,18 @@
-"""The shard formats. To add one, write a module here that defines `FORMAT`, and name it in `_MODULES`."""
-
-import importlib
+"""The shard formats. To add one, write a module here that defines `FORMAT`, and list it in `_BUILT_IN`."""
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.extensions import registered
+from longstride.data.base.extensions import Registry
+from longstride.data.formats import datatrove, dolma, litdata, litgpt, llmc, megatron, npy, raw
 from longstride.data.formats.shard import Candidate, Format, Layout
 
-_MODULES = ("megatron", "datatrove", "llmc", "litgpt", "litdata", "npy", "dolma")
-"""In the order in which they are tried. After them, `raw` takes whatever is left."""
-
-FORMATS: dict[str, Format] = {
-    found.name: found
-    for found in (importlib.import_module(f"{__package__}.{name}").FORMAT for name in (*_MODULES, "raw"))
-}
+_BUILT_IN = (megatron, datatrove, llmc, litgpt, litdata, npy, dolma, raw)
+"""In the order in which they are tried. `raw` takes whatever is left."""
+FORMATS = Registry("format", {module.FORMAT.name: module.FORMAT for module in _BUILT_IN})
 
 
 def formats() -> dict[str, Format]:
-    """With those of extensions, which are tried first."""
-    return registered("format") | FORMATS
+    """Those of extensions come first, and so are tried first."""
+    return FORMATS.all()
 
 
 def token_suffixes() -> tuple[str, ...]:

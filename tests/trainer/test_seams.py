@@ -7,11 +7,12 @@ import optax
 import pytest
 from pydantic import create_model
 
+from longstride.data.base.extensions import Registry
 from longstride.data.base.schema import MayChange, OnResume, Section
 from longstride.data.config import DataConfig
 from longstride.tools.doctor.checkpoints import filled_state
 from longstride.trainer import loop, state
-from longstride.trainer.callbacks.base import CALLBACKS, Callback
+from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config, changes
@@ -103,10 +104,8 @@ def test_a_new_key_or_section_may_not_change_on_resume_unless_it_says_so(monkeyp
 
 
 def test_a_sink_and_a_callback_are_one_line_each_and_a_broken_sink_stops_nothing(tmp_path, monkeypatch):
-    for name, kind in {"Listener": Listener, "Unreachable": Unreachable, "Watcher": Watcher}.items():
-        monkeypatch.setattr(sinks, name, kind, raising=False)
-    monkeypatch.setattr(sinks, "SINKS", [f"{sinks.__name__}:Unreachable", *sinks.SINKS, f"{sinks.__name__}:Listener"])
-    monkeypatch.setattr(loop, "CALLBACKS", [*CALLBACKS, f"{sinks.__name__}:Watcher"])
+    monkeypatch.setattr(sinks, "SINKS", Registry("sink", {"down": Unreachable, **sinks.SINKS.built_in, "up": Listener}))
+    monkeypatch.setattr(loop, "HOOKS", (*loop.HOOKS, Watcher))
     heard.clear()
     evaluation = "eval={max_tokens: 256, sets: {code: {path: 'builtin:code-validation'}}}"
     result = call("train", tiny_config(tmp_path), "train.length=2 steps", evaluation).expect(0)

@@ -1,4 +1,4 @@
-"""What the loop calls. To add a callback, subclass `Callback` in a new file and list it in `CALLBACKS`."""
+"""The hooks that the training loop calls, and what it passes to them."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,6 @@ from longstride.trainer.run.schedule import TrainingSchedule
 if TYPE_CHECKING:  # An extension imports this module, and must be able to do so before JAX.
     from longstride.trainer.state import TrainState
     from longstride.trainer.step import StepMetrics
-
-CALLBACKS = [
-    "longstride.trainer.callbacks.profiler:Profiler",
-    "longstride.trainer.callbacks.metrics_writer:MetricsWriter",
-    "longstride.trainer.callbacks.registered:RegisteredCallbacks",
-]
 
 
 @dataclass(frozen=True)

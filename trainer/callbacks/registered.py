@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from longstride.data.base import extensions
 from longstride.data.base.errors import InputError
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
+from longstride.trainer.config.extensions import CALLBACKS
 from longstride.trainer.config.private import require_secrets
 from longstride.trainer.evaluation.results import read_results
 from longstride.trainer.metrics.events import Record
@@ -24,7 +24,7 @@ class RegisteredCallbacks(Callback):
                 require_secrets(f"extensions.callbacks.{name}.{option}", value)
         self._evaluated: int = self._saved.get("evaluated", 0)
         self._callbacks: dict[str, Callback] = {
-            name: extensions.find("callback", name, options, "extensions.callbacks")(context)
+            name: CALLBACKS.find(name, options, "extensions.callbacks")(context)
             for name, options in config.extensions.callbacks.items()
         }
         for name, state in self._saved.get("states", {}).items():

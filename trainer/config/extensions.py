@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from longstride.data.base.extensions import Registry
 from longstride.data.base.schema import SecretOptions, Section, resolve_location
+
+CALLBACKS = Registry("callback")
 
 
 class Hashable(dict[str, Any]):

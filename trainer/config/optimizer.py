@@ -4,12 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from longstride.data.base.extensions import Registry
 from longstride.data.base.schema import Length, MayChange, Positive, Section
 from longstride.data.base.units import Span
 from longstride.trainer.config.extensions import Options
 
 MAX_LOSS_SCALE = 2.0**24
-OPTIMIZERS = ("adamw", "muon")
+OPTIMIZERS = Registry("optimizer", {name: f"longstride.trainer.optimizer.{name}:{name}" for name in ("adamw", "muon")})
 
 
 class MuonConfig(Section):
@@ -69,7 +70,7 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _options_are_read(self) -> Self:
-        if self.options and self.kind in OPTIMIZERS:
+        if self.options and self.kind in OPTIMIZERS.built_in:
             raise ValueError(f"options are for a registered optimizer, but the kind is {self.kind}")
         return self
 

@@ -4,10 +4,11 @@ import sys
 from typing import Any
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.extensions import REGISTERED, SOURCE_HASHES
+from longstride.data.base.extensions import SOURCE_HASHES
 from longstride.data.formats.registry import FORMATS
 from longstride.data.formats.shard import Format, Layout
 from longstride.trainer.callbacks.base import Callback
+from longstride.trainer.config.extensions import CALLBACKS
 from longstride.trainer.config.optimizer import OPTIMIZERS
 from longstride.trainer.extensions.source_hash import source_hash
 from longstride.trainer.model.parts import PARTS
@@ -15,22 +16,17 @@ from longstride.trainer.model.parts.part import Activation, Part, Weight
 
 __all__ = ["Activation", "Callback", "Format", "InputError", "Layout", "Part", "Weight", "register"]
 
-_KINDS = ("norm", "attention", "mlp", "layer", "optimizer", "callback", "format")
-_BUILT_IN = {
-    *PARTS,
-    ("layer", "sublayers"),
-    *(("optimizer", name) for name in OPTIMIZERS),
-    *(("format", name) for name in FORMATS),
-}
+_REGISTRIES = {registry.kind: registry for registry in (*PARTS.values(), OPTIMIZERS, CALLBACKS, FORMATS)}
 
 
 def register(kind: str, name: str, value: Any) -> None:
     """Let configs use `value` under this name. Call it as your module is imported."""
-    if kind not in _KINDS:
-        raise InputError(f"register: the kind {kind!r} is not one of {', '.join(_KINDS)}.")
+    if kind not in _REGISTRIES:
+        raise InputError(f"register: the kind {kind!r} is not one of {', '.join(_REGISTRIES)}.")
     if kind == "format" and value.name != name:
         raise InputError(f"register: the format {value.name!r} must be registered under that name, not as {name!r}.")
-    if (kind, name) in _BUILT_IN or REGISTERED[kind].setdefault(name, value) is not value:
-        raise InputError(f"register: there is already a {kind} named {name!r}. Choose another name.")
+    if (kind, name) == ("layer", "sublayers"):
+        raise InputError("register: there is already a layer named 'sublayers'. Choose another name.")
+    _REGISTRIES[kind].add(name, value)
     if kind != "callback":  # A callback only watches.
         SOURCE_HASHES[kind, name] = source_hash(value, sys._getframe(1).f_code.co_filename)

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import math
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from longstride.data.base.extensions import Registry
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import flatten
 from longstride.trainer.metrics.events import Record
@@ -17,13 +17,16 @@ log = logging.getLogger(__name__)
 Group = Literal["train", "eval"]
 Ending = Literal["finished", "preempted", "failed"]
 """Of a job. One that exits 0 has finished, even if it was asked to stop early."""
-SINKS = [
-    "longstride.trainer.metrics.step_log:JsonLines",
-    "longstride.trainer.metrics.tensorboard:TensorBoard",
-    "longstride.trainer.metrics.progress:ProgressDisplay",
-    "longstride.trainer.metrics.trackers:WeightsAndBiases",
-    "longstride.trainer.metrics.trackers:MLflow",
-]
+SINKS = Registry(
+    "sink",
+    {
+        "jsonl": "longstride.trainer.metrics.step_log:JsonLines",
+        "tensorboard": "longstride.trainer.metrics.tensorboard:TensorBoard",
+        "progress": "longstride.trainer.metrics.progress:ProgressDisplay",
+        "wandb": "longstride.trainer.metrics.trackers:WeightsAndBiases",
+        "mlflow": "longstride.trainer.metrics.trackers:MLflow",
+    },
+)
 _NOT_CURVES = ("step", "time", "version", "worst_row")
 
 
@@ -72,7 +75,7 @@ class Sinks:
 
     def __init__(self, context: SinkContext) -> None:
         self._open: list[Sink] = []
-        for kind in map(pkgutil.resolve_name, SINKS):
+        for kind in SINKS.all().values():
             try:
                 self._open.append(kind(context))
             except Exception as error:

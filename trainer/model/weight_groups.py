@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from longstride.data.base import extensions
 from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import OPTIMIZERS
@@ -67,7 +66,7 @@ def muon_flops(config: Config, devices: int) -> int:
 def optimizer_bytes(config: Config) -> int:
     """Of its whole state. A registered optimizer is asked, with no array behind its arguments."""
     weights = trained_weights(config)
-    if config.optimizer.kind in OPTIMIZERS:
+    if config.optimizer.kind in OPTIMIZERS.built_in:
         first = 4 if config.optimizer.first_moment_dtype == "float32" else 2
         return sum(math.prod(each.axes.values()) * (first + 4 * (not each.by_muon)) for each in weights.values())
     import jax
@@ -81,7 +80,7 @@ def optimizer_bytes(config: Config) -> int:
 def registered_optimizer(config: Config) -> Any:
     """A function from the learning rate to an Optax optimizer."""
     settings = config.optimizer
-    return extensions.find("optimizer", settings.kind, settings.options, "optimizer.kind", dict.fromkeys(OPTIMIZERS))
+    return OPTIMIZERS.find(settings.kind, settings.options, "optimizer.kind")
 
 
 def _multipliers(paths: Iterable[str], by_pattern: Mapping[str, float]) -> dict[str, float]:

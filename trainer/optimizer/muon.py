@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,67 +14,67 @@ from jax.sharding import Mesh
 from longstride.trainer.config import Config
 from longstride.trainer.model.compute_spec import compute_spec
 from longstride.trainer.model.transformer import flatten, nest
-from longstride.trainer.model.weight_groups import muon_groups
-from longstride.trainer.optimizer.adamw import AdamW, descend
+from longstride.trainer.model.weight_groups import muon_groups, trained_weights
+from longstride.trainer.optimizer.adamw import adamw, descend
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's coefficients. Five steps bring singular values to between about 0.7 and 1.2."""
 _ADAMW_RMS = 0.2
-"""Of a usual AdamW update. Muon's are scaled to it, so that one rate and one decay serve both (arXiv:2502.16982)."""
+"""The RMS of a usual AdamW update. Muon's are scaled to it, so one rate and decay serve both (arXiv:2502.16982)."""
 
 
-@dataclass(frozen=True)
-class Muon:
+def muon(config: Config, mesh: Mesh) -> optax.GradientTransformationExtraArgs:
     """Its momentum is stored with AdamW's first moments, and its weights have no second moment."""
+    settings, weights, fallback = config.optimizer, trained_weights(config), adamw(config, mesh)
 
-    config: Config
-    mesh: Mesh
-    adamw: AdamW
+    def split(tree: Any) -> tuple[Any, Any]:
+        """Muon's weights, and AdamW's."""
+        leaves = flatten(tree).items()
+        own, others = ({p: x for p, x in leaves if weights[p].by_muon == side} for side in (True, False))
+        return nest(own), nest(others)
 
-    def init(self, params: Any) -> dict[str, Any]:
-        return self.adamw.init(params) | {"nu": optax.tree.zeros_like(self._split(params)[1])}
+    def init(params: Any) -> Any:
+        return fallback.init(params) | {"nu": optax.tree.zeros_like(split(params)[1])}
 
-    def update(self, gradients: Any, state: dict[str, Any], params: Any, lr: Array) -> tuple[Any, dict[str, Any]]:
-        settings = self.config.optimizer
-        own, others = zip(*map(self._split, (gradients, state["mu"], params)), strict=True)
-        adamw_changes, state = self.adamw.update(others[0], state | {"mu": others[1]}, others[2], lr)
+    def update(gradients: Any, state: dict[str, Any], params: Any, *, lr: Array) -> tuple[Any, dict[str, Any]]:
+        own, others = zip(*map(split, (gradients, state["mu"], params)), strict=True)
+        adamw_changes, state = fallback.update(others[0], state | {"mu": others[1]}, others[2], lr=lr)
         gradients, momentum, params = own
         momentum = optax.tree.update_moment(gradients, optax.tree.cast(momentum, "float32"), settings.muon.momentum, 1)
         ahead = flatten(optax.tree.update_moment(gradients, momentum, settings.muon.momentum, 1))
         directions: dict[str, Array] = {}
-        for group in muon_groups(self.adamw.weights):
-            directions |= self._directions(group, {path: ahead[path] for path in group})
-        changes = descend(self.adamw.weights, nest(directions), params, lr)
+        for group in muon_groups(weights):
+            directions |= _directions(config, mesh, group, {path: ahead[path] for path in group})
+        changes = descend(weights, nest(directions), params, lr)
         mu = flatten(state["mu"]) | flatten(optax.tree.cast(momentum, settings.first_moment_dtype))
         return nest(flatten(adamw_changes) | flatten(changes)), state | {"mu": nest(mu)}
 
-    def _split(self, tree: Any) -> tuple[Any, Any]:
-        """Muon's weights, and AdamW's."""
-        leaves = flatten(tree).items()
-        own, others = ({p: x for p, x in leaves if self.adamw.weights[p].by_muon == side} for side in (True, False))
-        return nest(own), nest(others)
+    return optax.GradientTransformationExtraArgs(init, update)
 
-    def _directions(self, group: dict[str, dict[str, int]], arrays: dict[str, Array]) -> dict[str, Array]:
-        """The group's matrices become one stack, each with its shorter side first."""
-        sharding, first = compute_spec(self.config.model, self.mesh).sharding, next(iter(group.values()))
-        *stacked, _, _ = first
-        short, long = sorted(list(first)[-2:], key=first.__getitem__)
-        dtype = "float32" if self.config.model.compute_dtype == "float32" else "bfloat16"
-        iterate = partial(orthogonalize, steps=self.config.optimizer.muon.steps, eps=self.config.optimizer.eps)
 
-        def turned(path: str, x: Array) -> Array:
-            return x if list(group[path])[-1] == long else x.mT
+def _directions(
+    config: Config, mesh: Mesh, group: dict[str, dict[str, int]], arrays: dict[str, Array]
+) -> dict[str, Array]:
+    """The group's matrices become one stack, each with its shorter side first."""
+    sharding, first = compute_spec(config.model, mesh).sharding, next(iter(group.values()))
+    *stacked, _, _ = first
+    short, long = sorted(list(first)[-2:], key=first.__getitem__)
+    dtype = "float32" if config.model.compute_dtype == "float32" else "bfloat16"
+    iterate = partial(orthogonalize, steps=config.optimizer.muon.steps, eps=config.optimizer.eps)
 
-        def on_device(shards: dict[str, Array]) -> dict[str, Array]:
-            wide = {path: turned(path, x).astype(dtype) for path, x in shards.items()}
-            stacks = [x.reshape(-1, *x.shape[-2:]) for x in wide.values()]
-            done = sharding.map_whole_matrices(iterate, jnp.concatenate(stacks), (*stacked, short, long))
-            parts = jnp.split(done, list(itertools.accumulate(map(len, stacks[:-1]))))
-            return {path: turned(path, x.reshape(wide[path].shape)) for path, x in zip(wide, parts, strict=True)}
+    def turned(path: str, x: Array) -> Array:
+        return x if list(group[path])[-1] == long else x.mT
 
-        specs = {path: sharding.spec(tuple(axes)) for path, axes in group.items()}
-        done = jax.shard_map(on_device, mesh=self.mesh, in_specs=(specs,), out_specs=specs, check_vma=False)(arrays)
-        return {path: _ADAMW_RMS * math.sqrt(first[long]) * x.astype("float32") for path, x in done.items()}
+    def on_device(shards: dict[str, Array]) -> dict[str, Array]:
+        wide = {path: turned(path, x).astype(dtype) for path, x in shards.items()}
+        stacks = [x.reshape(-1, *x.shape[-2:]) for x in wide.values()]
+        done = sharding.map_whole_matrices(iterate, jnp.concatenate(stacks), (*stacked, short, long))
+        parts = jnp.split(done, list(itertools.accumulate(map(len, stacks[:-1]))))
+        return {path: turned(path, x.reshape(wide[path].shape)) for path, x in zip(wide, parts, strict=True)}
+
+    specs = {path: sharding.spec(tuple(axes)) for path, axes in group.items()}
+    done = jax.shard_map(on_device, mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=False)(arrays)
+    return {path: _ADAMW_RMS * math.sqrt(first[long]) * x.astype("float32") for path, x in done.items()}
 
 
 def orthogonalize(matrices: Array, steps: int, eps: float) -> Array:

@@ -11,7 +11,7 @@ from longstride.trainer.checkpoint.restore import check_layout, restore_tree
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import OPTIMIZERS
 from longstride.trainer.distributed.peers import Peers
-from longstride.trainer.optimizer.interface import make_optimizer
+from longstride.trainer.optimizer.choice import make_optimizer
 from longstride.trainer.state import TrainState, abstract_state, init_state, state_shardings, without_frozen
 
 
@@ -39,7 +39,7 @@ def keeps_optimizer_state(parent: StoredStep, config: Config, target: TrainState
     kinds = {parent.item("config")["optimizer"].get("kind", "adamw"), config.optimizer.kind}
     held = {name: (array.shape, array.dtype) for name, array in parent.arrays.items()}
     has_all = all(held.get(name) == (like.shape, like.dtype.name) for name, like in named_arrays(target).items())
-    return has_all and (len(kinds) == 1 or kinds <= set(OPTIMIZERS))
+    return has_all and (len(kinds) == 1 or kinds <= set(OPTIMIZERS.built_in))
 
 
 def state_of_branch(parent: StoredStep, config: Config, mesh: Mesh, peers: Peers, scratch: Path | None) -> TrainState:

@@ -17,6 +17,7 @@ from longstride.data.corpus.tokenizer import BYTES
 from longstride.data.sampling.recipe import build_recipe
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import code_changes
+from longstride.trainer.config.extensions import CALLBACKS
 from longstride.trainer.config.foreign import data_places
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.kept_catalog import kept_catalog
@@ -50,7 +51,7 @@ def prepare(config: Config, peers: Peers) -> JobSetup:
     """Opens the corpus and builds the mesh. It leaves nothing behind, so bad input leaves no trace."""
     check_installed(config.log)
     for name, options in config.extensions.callbacks.items():  # Only the leader would find out, and much later.
-        extensions.find("callback", name, options, "extensions.callbacks")
+        CALLBACKS.find(name, options, "extensions.callbacks")
     peers = peers.channel(folder=Path(config.run.dir))
     peers.from_leader("look at the run folder", lambda: refuse_foreign(Path(config.run.dir)))
     with _known_paths(config):

@@ -1,4 +1,4 @@
-"""A shard format is one new file and one line, and then does all that the others do."""
+"""A shard format is one new file and one entry in a list, and then does all that the others do."""
 
 import shutil
 import subprocess
@@ -22,13 +22,13 @@ FORMAT = Format("toy", ".toy", probe)
 """
 
 
-def test_a_new_format_takes_one_file_and_one_line(tmp_path):
+def test_a_new_format_takes_one_file_and_one_entry(tmp_path):
     package = tmp_path / "longstride"
     for part in ("configs", "data", "tools", "trainer"):
         shutil.copytree(Path(longstride.data.__file__).parents[1] / part, package / part)
     (package / "data/formats/toy.py").write_text(TOY)
     registry = package / "data/formats/registry.py"
-    registry.write_text(registry.read_text().replace("_MODULES = (", '_MODULES = ("toy", '))
+    registry.write_text(registry.read_text().replace("_BUILT_IN = (", "from . import toy\n_BUILT_IN = (toy, "))
     docs = shards.documents(30)
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/a.toy").write_bytes(b"TOY1" + np.array(shards.flat(docs), "<u2").tobytes())

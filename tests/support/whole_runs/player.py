@@ -6,7 +6,8 @@ import time
 from collections import Counter
 
 from longstride.data.base.extensions import REGISTERED
-from longstride.trainer.callbacks.base import CALLBACKS, Callback
+from longstride.trainer import loop
+from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.metrics import events
 from support.whole_runs import steps
 from support.whole_runs.history import History
@@ -25,8 +26,7 @@ class Player:
         steps.install(monkeypatch, is_real, lambda *arguments: Job.current.take_step(*arguments))
         monkeypatch.setitem(REGISTERED["callback"], "idle", Callback)
         monkeypatch.setenv("XDG_STATE_HOME", str(home / "now/state"))
-        with_witness = [*CALLBACKS, f"{Witness.__module__}:Witness"]
-        replace_everywhere(monkeypatch, CALLBACKS, with_witness)
+        monkeypatch.setattr(loop, "HOOKS", (*loop.HOOKS, Witness))
         replace_everywhere(monkeypatch, events.LISTENERS, [lambda event: Job.current.on_event(event)])
 
     @contextlib.contextmanager

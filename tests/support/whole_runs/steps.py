@@ -17,7 +17,7 @@ from longstride.trainer.checkpoint.format.fingerprint import fingerprint_in_nump
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.evaluation import evaluator
 from longstride.trainer.evaluation.results import Totals
-from longstride.trainer.optimizer.interface import make_optimizer
+from longstride.trainer.optimizer.choice import make_optimizer
 from longstride.trainer.run.diagnostics import make_diagnostics
 from support.whole_runs.host import replace_everywhere
 

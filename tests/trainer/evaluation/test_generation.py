@@ -38,7 +38,7 @@ class AttendsTwice(GroupedQueryAttention):
     ids=["a registered part on a mesh", "unrolled"],
 )
 def test_the_cache_changes_no_logit(monkeypatch, model, layout):
-    monkeypatch.setitem(parts.PARTS, ("attention", "twice"), "sys:twice")
+    monkeypatch.setitem(parts.PARTS["attention"].built_in, "twice", "sys:twice")
     monkeypatch.setattr("sys.twice", AttendsTwice, raising=False)
     monkeypatch.setattr(generation, "_PROMPT_CHUNK", 4)
     config, mesh = tiny(*model)

@@ -32,7 +32,7 @@ class TwoBranches(Part):
 
 @pytest.fixture
 def toy(monkeypatch):
-    monkeypatch.setitem(parts.PARTS, ("mlp", "toy"), "sys:toy_part")
+    monkeypatch.setitem(parts.PARTS["mlp"].built_in, "toy", "sys:toy_part")
     monkeypatch.setattr("sys.toy_part", TwoBranches, raising=False)
     return functools.partial(tiny, "model.parts.mlp=toy", "model.attention=reference")
 
