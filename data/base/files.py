@@ -60,8 +60,8 @@ class Files:
         self._mapped = mapped
         self._counting = threading.Lock()
 
-    def store(self, root: str, options: Mapping[str, str | bool]) -> "Store":
-        return Store(self, Folder(root, options))
+    def store(self, root: str, options: Mapping[str, str | bool]) -> "ShardStore":
+        return ShardStore(self, Folder(root, options))
 
     def count(self, size: int) -> None:
         with self._counting:
@@ -72,7 +72,7 @@ class Files:
         self.closed = True
         self.handle.cache_clear()
 
-    def _open(self, store: "Store", name: str) -> _Handle:
+    def _open(self, store: "ShardStore", name: str) -> _Handle:
         path = store.location(name)
         try:
             return _Handle(path, self._mapped)
@@ -82,7 +82,7 @@ class Files:
             return _Handle(path, False)
 
 
-class Store:
+class ShardStore:
     """The files under one folder, by relative name."""
 
     def __init__(self, files: Files, folder: Folder) -> None:

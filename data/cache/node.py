@@ -16,7 +16,7 @@ from longstride.data.base.errors import FaultError, InputError
 from longstride.data.cache.disk import DiskCache, footprint
 from longstride.data.config import CacheConfig
 from longstride.data.packing import Windows
-from longstride.data.sampling.step_reader import Request, StepReader
+from longstride.data.sampling.step_reader import RowsRequest, StepReader
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class NodeCache:
         self._disk = self._open()
         threading.Thread(target=self._read_ahead, name="longstride-cache", daemon=True).start()
 
-    def read(self, step: int, request: Request) -> Windows:
+    def read(self, step: int, request: RowsRequest) -> Windows:
         self._requested = max(self._requested, step)
         content = self._get(step, request)
         return self._steps.fetch(request) if content is None else self._decode(content, request)
@@ -87,7 +87,7 @@ class NodeCache:
         fits = self._held + size <= self._config.size * _AHEAD_SHARE / self._streams
         return step <= self._consumed + self._config.ahead and (fits or not self._ahead)
 
-    def _fill(self, step: int, request: Request) -> bool:
+    def _fill(self, step: int, request: RowsRequest) -> bool:
         try:
             return self._get(step, request) is not None
         except InputError as error:  # The training thread meets it too, at its own step.
@@ -98,7 +98,7 @@ class NodeCache:
                 log.warning("Reading ahead failed, %d steps before it is needed: %s", step - self._consumed, error)
             return False
 
-    def _get(self, step: int, request: Request) -> bytes | None:
+    def _get(self, step: int, request: RowsRequest) -> bytes | None:
         if (disk := self._disk) is None:
             return None
         try:
@@ -141,16 +141,16 @@ class NodeCache:
             self._warned.add(kind)
             log.warning("%s", message)
 
-    def _key(self, request: Request) -> str:
+    def _key(self, request: RowsRequest) -> str:
         sources = self._steps.catalog.sources
         places = [(sources[name].stamp, start) for name, start in request.places]
         return _digest((places, request[1:], self._steps.reader.dtype.name, self._steps.vocab_size))
 
-    def _size(self, request: Request) -> int:
+    def _size(self, request: RowsRequest) -> int:
         count = len(request.places) * request.length
         return count * self._steps.reader.dtype.itemsize + -(-count // 8) * sum(_has_bits(request))
 
-    def _decode(self, content: bytes, request: Request) -> Windows:
+    def _decode(self, content: bytes, request: RowsRequest) -> Windows:
         shape = len(request.places), request.length
         tokens = np.frombuffer(content, self._steps.reader.dtype, shape[0] * shape[1]).reshape(shape)
         packed = iter(np.frombuffer(content, np.uint8, offset=tokens.nbytes).reshape(-1, -(-tokens.size // 8)))
@@ -158,7 +158,7 @@ class NodeCache:
         return Windows(tokens, *(None if array is None else array.view(np.bool_).reshape(shape) for array in bits))
 
 
-def _has_bits(request: Request) -> tuple[bool, bool]:
+def _has_bits(request: RowsRequest) -> tuple[bool, bool]:
     """Whether its windows have `starts`, and `scored`."""
     return request.packing.needs_boundaries, bool(request.ruled)
 

@@ -3,7 +3,7 @@
 import time
 
 from longstride.data.base.errors import FaultError, InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.base.storage import Entry
 from longstride.data.corpus.source import Source
 from longstride.data.formats.shard import Layout, Shard, sample_hash, sample_spans
@@ -15,7 +15,7 @@ class ChangeDetector:
     """Compares a source's files with the catalog. A writer changes a file's stamp before its bytes, so a check after
     a read vouches for what was read. Safe to use from several threads."""
 
-    def __init__(self, source: Source, store: Store) -> None:
+    def __init__(self, source: Source, store: ShardStore) -> None:
         self._source, self._store, self._started = source, store, source.listed or time.time_ns()
         self._accepted: dict[str, Entry] = {}
 

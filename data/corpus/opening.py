@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from longstride.data.base.errors import InputError, MissingPathError
-from longstride.data.base.files import FIRST_PATIENCE, Files, Store
+from longstride.data.base.files import FIRST_PATIENCE, Files, ShardStore
 from longstride.data.base.schema import is_url
 from longstride.data.config import SourceConfig
 from longstride.data.corpus import sample
@@ -132,7 +132,7 @@ def _probe_all(
         return [found for result in results for found in result if found.shard.tokens]
 
 
-def _sample(store: Store, name: str, layout: Layout, vocab_size: int | None, *, ours: bool) -> str:
+def _sample(store: ShardStore, name: str, layout: Layout, vocab_size: int | None, *, ours: bool) -> str:
     spans = sample_spans(store, name, layout)
     if layout.bare:
         refuse_other_values(spans, store.location(name), vocab_size)
@@ -165,7 +165,7 @@ def _check_record(where: str, kind: str, layout: Layout, record: ShardRecord) ->
         )
 
 
-def _check_alike(store: Store, probed: Sequence[_Probed]) -> None:
+def _check_alike(store: ShardStore, probed: Sequence[_Probed]) -> None:
     first = probed[0]
     for other in probed:
         if (other.format, other.layout.dtype) != (first.format, first.layout.dtype):

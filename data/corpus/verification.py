@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.corpus.ids import check_ids
 from longstride.data.corpus.manifest import ShardRecord, parse_manifest, shard_records
 from longstride.data.corpus.reader import SourceReader
@@ -19,14 +19,14 @@ _CHUNK_BYTES = 2**24
 _THREADS = 8
 
 
-class Verdict(NamedTuple):
+class Verification(NamedTuple):
     problems: list[str]
     checksummed: int
     """Shards that a manifest has a checksum of."""
     largest_id: int
 
 
-def verify_source(reader: SourceReader, vocab_size: int | None) -> Verdict:
+def verify_source(reader: SourceReader, vocab_size: int | None) -> Verification:
     source, records = reader.source, manifest_records(reader)
     limit = vocab_size or (source.tokenizer.vocab_size if source.tokenizer else None) or 2**31
 
@@ -38,7 +38,9 @@ def verify_source(reader: SourceReader, vocab_size: int | None) -> Verdict:
 
     with ThreadPoolExecutor(_THREADS) as pool:
         largest, problems = zip(*pool.map(verify, range(len(source.shards))), strict=True)
-    return Verdict(list(filter(None, problems)), sum(shard.name in records for shard in source.shards), max(largest))
+    return Verification(
+        list(filter(None, problems)), sum(shard.name in records for shard in source.shards), max(largest)
+    )
 
 
 def manifest_records(reader: SourceReader) -> dict[str, ShardRecord]:
@@ -70,7 +72,7 @@ def _verify_shard(reader: SourceReader, number: int, record: ShardRecord | None,
     return largest
 
 
-def file_sha256(store: Store, name: str, start: int = 0, size: int | None = None) -> str:
+def file_sha256(store: ShardStore, name: str, start: int = 0, size: int | None = None) -> str:
     """Of the whole file, or of `size` bytes from `start`."""
     if size is None:
         size = entry.size if (entry := store.entry(name)) else 0

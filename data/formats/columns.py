@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 
 _PAGE = 32
 _PAGES_KEPT = 32768
@@ -21,7 +21,7 @@ INDEX_CHUNK = 1 << 20
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Column:
-    store: Store
+    store: ShardStore
     name: str
     offset: int
     length: int
@@ -86,7 +86,7 @@ class Columns:
         return values
 
 
-def read_array(store: Store, name: str, offset: int, dtype: str, count: int) -> NDArray[np.int64]:
+def read_array(store: ShardStore, name: str, offset: int, dtype: str, count: int) -> NDArray[np.int64]:
     return np.frombuffer(store.read(name, offset, count * np.dtype(dtype).itemsize), dtype).astype(np.int64)
 
 

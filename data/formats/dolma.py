@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError, MissingPathError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.formats.raw import bare_layout, unknown_width
 from longstride.data.formats.shard import Candidate, Format, Index, Layout, check_size, damaged
 
@@ -54,7 +54,7 @@ def check_sidecars(files: Sequence[Candidate]) -> None:
         )
 
 
-def read_ends(store: Store, index: str) -> NDArray[np.int64]:
+def read_ends(store: ShardStore, index: str) -> NDArray[np.int64]:
     if (content := store.read_all(index)) is None:
         raise MissingPathError(f"{store.location(index)} is missing.")
     ends = array.array("q", [0])

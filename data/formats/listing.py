@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from longstride.data.base.errors import InputError, MissingPathError
-from longstride.data.base.files import Files, Store
+from longstride.data.base.files import Files, ShardStore
 from longstride.data.base.storage import BROKEN_LINK, Entry
 from longstride.data.config import SourceConfig
 from longstride.data.formats.masks import MASK_WORDS, NAMED_AS_MASK, mask_names
@@ -44,7 +44,7 @@ _HELD_OUT = re.compile(r"(^|[/_.-])(val|valid|validation|test)([/_.-]|$)")
 
 @dataclass(frozen=True)
 class Listing:
-    store: Store
+    store: ShardStore
     shards: list[str]
     """The token files, in the order of the bytes of their relative paths."""
     entries: Mapping[str, Entry]
@@ -95,7 +95,7 @@ def split_glob(path: str, exists: Callable[[str], bool]) -> tuple[str, str]:
     return path[:cut], path[cut:]
 
 
-def _list_file(store: Store, name: str) -> Listing | None:
+def _list_file(store: ShardStore, name: str) -> Listing | None:
     descriptions = [MANIFEST_FILE, UNFINISHED_FILE, *(n for kind in formats().values() for n in kind.descriptions)]
     stem_names = [name.removesuffix(suffix) + tokens for suffix, tokens in sidecars().items() if name.endswith(suffix)]
     for shard in (*stem_names, name, *(name + suffix for suffix in token_suffixes())):
@@ -164,7 +164,7 @@ def _list_glob(path: str, files: Files, options: Mapping[str, str | bool]) -> Li
     return Listing(store, _in_order(shards), entries, False)
 
 
-def _walk(store: Store, folder: str) -> dict[str, Entry]:
+def _walk(store: ShardStore, folder: str) -> dict[str, Entry]:
     if folder.count("/") >= MAX_DEPTH:
         raise InputError(f"{store.location(folder)} lies over {MAX_DEPTH} folders deep. Does a link lead in a circle?")
     found: dict[str, Entry] = {}
@@ -181,13 +181,13 @@ def _in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=os.fsencode)
 
 
-def _refuse_orphans(store: Store, entries: Mapping[str, Entry]) -> None:
+def _refuse_orphans(store: ShardStore, entries: Mapping[str, Entry]) -> None:
     for name in entries:
         if name.endswith((".idx", ".ds.index")):
             _refuse_orphan(store, name, entries)
 
 
-def _refuse_orphan(store: Store, index: str, entries: Mapping[str, Entry]) -> None:
+def _refuse_orphan(store: ShardStore, index: str, entries: Mapping[str, Entry]) -> None:
     tokens = sidecar(index, ".bin") if index.endswith(".idx") else index.removesuffix(".index")
     if tokens not in entries:
         raise InputError(f"{store.location(tokens)} is missing, though its index is there. Is the copy complete?")

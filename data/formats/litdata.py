@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.formats.columns import Column, never_falls, read_array
 from longstride.data.formats.shard import Candidate, Format, Index, Layout, check_size, damaged
 
@@ -58,7 +58,7 @@ def _described(file: Candidate) -> tuple[dict[str, Any], dict[str, dict[str, Any
 
 
 @functools.lru_cache(maxsize=16)
-def _read_index(store: Store, name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+def _read_index(store: ShardStore, name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Its settings, and its chunks by name. Other tools have files of the same name."""
     try:
         index = json.loads(store.read_all(name) or b"")

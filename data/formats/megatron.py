@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from longstride.data.base import durable
 from longstride.data.base.errors import InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.formats.columns import INDEX_CHUNK, Column, never_falls, read_array
 from longstride.data.formats.shard import Candidate, Format, Index, Layout, check_size, damaged
 
@@ -54,7 +54,7 @@ def probe(file: Candidate) -> Layout | None:
     return Layout(dtype, size // width, documents=max(boundaries - 1, 0), sequences=sequences)
 
 
-def _read_header(store: Store, index: str, index_size: int) -> tuple[str, int, int]:
+def _read_header(store: ShardStore, index: str, index_size: int) -> tuple[str, int, int]:
     header, where = bytes(store.read(index, 0, min(index_size, HEADER.size))), store.location(index)
     if header.startswith(b"TNTIDX"):
         raise InputError(

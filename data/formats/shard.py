@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError
-from longstride.data.base.files import Store
+from longstride.data.base.files import ShardStore
 from longstride.data.base.storage import Entry
 from longstride.data.config import SourceConfig
 from longstride.data.formats.columns import Columns
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 class Candidate:
     """A file that is to be read as tokens, among its neighbours."""
 
-    store: Store
+    store: ShardStore
     name: str
     entries: Mapping[str, Entry]
     config: SourceConfig
@@ -99,7 +99,7 @@ class Shard:
 class Index(ABC):
     """The document boundaries of one shard, in tokens from its start."""
 
-    def __init__(self, store: Store, name: str, shard: Shard, dtype: str, columns: Columns) -> None:
+    def __init__(self, store: ShardStore, name: str, shard: Shard, dtype: str, columns: Columns) -> None:
         self.store, self.name, self.shard, self.columns = store, name, shard, columns
         self.width = np.dtype(dtype).itemsize
 
@@ -132,7 +132,7 @@ class Format:
         return sidecar(name, self.sidecars[0]) if self.sidecars else name
 
 
-def sample_spans(store: Store, name: str, layout: Layout) -> dict[int, NDArray[Any]]:
+def sample_spans(store: ShardStore, name: str, layout: Layout) -> dict[int, NDArray[Any]]:
     """The first, middle and last values of a file, by their offsets."""
     count, width = min(SAMPLE_TOKENS, layout.tokens), np.dtype(layout.dtype).itemsize
     return {
@@ -149,11 +149,11 @@ def sidecar(name: str, suffix: str) -> str:
     return posixpath.splitext(name)[0] + suffix
 
 
-def damaged(store: Store, name: str, problem: str) -> NoReturn:
+def damaged(store: ShardStore, name: str, problem: str) -> NoReturn:
     raise InputError(f"{store.location(name)} is damaged: {problem}.")
 
 
-def check_size(store: Store, name: str, actual: int, expected: int, authority: str) -> None:
+def check_size(store: ShardStore, name: str, actual: int, expected: int, authority: str) -> None:
     if actual != expected:
         raise InputError(
             f"{store.location(name)} has {actual:,} bytes, but {authority} says {expected:,}. "

@@ -56,14 +56,14 @@ class InputFile(NamedTuple):
     """What else tells of a change, for a store that gives neither an ETag nor an mtime."""
 
 
-class Listing(NamedTuple):
+class InputListing(NamedTuple):
     files: list[InputFile]
     ignored: list[str]
 
 
 def list_inputs(
     inputs: Sequence[str], config: InputConfig, own: Sequence[Path] = (), is_data: Callable[[InputFile], bool] = bool
-) -> Listing:
+) -> InputListing:
     """The inputs in the order given, a folder's files in the order of their paths' bytes. `own` is passed over.
 
     So is a CSV or TSV file that is found among files of other formats, unless `is_data`.
@@ -106,7 +106,7 @@ def list_inputs(
             f"{', '.join(inputs[:5])}: there is no file to read. {passed}Known endings: {_KNOWN}.\n"
             "To read other files as text, set input.format=text; input.include=['*.py'] picks some by name."
         )
-    return Listing(list(files.values()), ignored)
+    return InputListing(list(files.values()), ignored)
 
 
 def format_of(path: str) -> Format | None:

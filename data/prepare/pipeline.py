@@ -23,7 +23,7 @@ from longstride.data.prepare.job import SPLITS, Job, read_json
 from longstride.data.prepare.parts import cut
 from longstride.data.prepare.reading import read_files
 from longstride.data.prepare.report import PARAPHRASES, Report, build_report, report_text, warnings_of
-from longstride.data.prepare.request import Request, gather_request
+from longstride.data.prepare.request import PrepareRequest, gather_request
 from longstride.data.prepare.screening import screen_part
 from longstride.data.prepare.tables import read_groups
 from longstride.data.prepare.tally import Tally
@@ -64,7 +64,7 @@ def _local_folder(out: str) -> Path:
     return Path(resolve_location(out))
 
 
-def _run_stages(request: Request, space: Workspace, runner: Runner) -> None:
+def _run_stages(request: PrepareRequest, space: Workspace, runner: Runner) -> None:
     config = request.config
     splits = SPLITS if config.validation.fraction else SPLITS[:1]
     for split in splits:
@@ -86,7 +86,7 @@ def _run_stages(request: Request, space: Workspace, runner: Runner) -> None:
     _conclude(job, request, space)
 
 
-def _set_out(request: Request, space: Workspace) -> tuple[Job, int]:
+def _set_out(request: PrepareRequest, space: Workspace) -> tuple[Job, int]:
     """Leave in the scratch folder what the tasks need. Returns the job and its number of reading tasks."""
     record = request.tokenizer.record
     if content := request.tokenizer.file_content:
@@ -145,7 +145,7 @@ def _require_documents(job: Job) -> None:
     )
 
 
-def _conclude(job: Job, request: Request, space: Workspace) -> None:
+def _conclude(job: Job, request: PrepareRequest, space: Workspace) -> None:
     tally = Tally()
     shards: dict[str, list[ShardRecord]] = {split: [] for split in SPLITS}
     for summary in (read_json(job.part_summary(part)) for part in range(job.parts)):

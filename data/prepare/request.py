@@ -17,7 +17,7 @@ from longstride.data.prepare.config import FieldsConfig, PrepareConfig
 from longstride.data.prepare.contamination import BenchmarkIndex, index_benchmarks
 from longstride.data.prepare.encoding import choose_tokenizer
 from longstride.data.prepare.fields import MASK_FIELDS, FieldFinder
-from longstride.data.prepare.inputs import InputFile, Listing, list_inputs
+from longstride.data.prepare.inputs import InputFile, InputListing, list_inputs
 from longstride.data.prepare.job import digest
 from longstride.data.prepare.readers import read_records
 from longstride.data.prepare.records import Bad, Record
@@ -38,9 +38,9 @@ _STATED_ONLY_IF_SET = {
 
 
 @dataclass(frozen=True)
-class Request:
+class PrepareRequest:
     config: PrepareConfig
-    listing: Listing
+    listing: InputListing
     tokenizer: Tokenizer
     takedown: list[str]
     benchmarks: BenchmarkIndex | None
@@ -83,7 +83,9 @@ class Request:
         return flat | {"inputs": f"{len(files):,} files (names, sizes and times: {state})"}
 
 
-def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path], *, is_new: bool) -> Request:
+def gather_request(
+    inputs: Sequence[str], config: PrepareConfig, own: Sequence[Path], *, is_new: bool
+) -> PrepareRequest:
     finder = FieldFinder(config.fields)
 
     def first_record(file: InputFile) -> Record | Bad:
@@ -123,7 +125,7 @@ def gather_request(inputs: Sequence[str], config: PrepareConfig, own: Sequence[P
                 if doubt == PADDED and is_new and "attention_mask" not in found[0][1]:
                     raise InputError(f"{listing.files[0].location}: {doubt}")
                 log.warning("%s", doubt)
-    return Request(config, listing, tokenizer, takedown, benchmarks, _version("longstride"))
+    return PrepareRequest(config, listing, tokenizer, takedown, benchmarks, _version("longstride"))
 
 
 def _mask_left_unread(names: set[str], reads_ids: bool, fields: FieldsConfig) -> str | None:

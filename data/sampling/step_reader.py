@@ -18,7 +18,7 @@ RowChoice = Callable[[int], Sequence[int]]
 """From a global batch size to the rows that this process needs."""
 
 
-class Request(NamedTuple):
+class RowsRequest(NamedTuple):
     places: list[Place]
     length: int
     packing: Packing
@@ -34,7 +34,7 @@ class StepReader:
         self.rows = functools.cache(lambda batch_size: _checked(rows(batch_size), batch_size))
         self.reader = RowReader(catalog.sources, config, vocab_size)
 
-    def request(self, step: int) -> Request:
+    def request(self, step: int) -> RowsRequest:
         phase = self.recipe.phase_at(step)
         if absent := phase.windows.keys() - self.catalog.sources.keys():
             raise InputError(f"Step {step:,} reads source {min(absent)}, which is no longer among data.sources.")
@@ -44,13 +44,13 @@ class StepReader:
             for name in sorted(phase.windows)
             if (rule := self.recipe.stocks[name].loss) and rule.first_step <= step
         )
-        return Request([row[:2] for row in rows], phase.settings.seq_len + 1, phase.settings.packing, ruled)
+        return RowsRequest([row[:2] for row in rows], phase.settings.seq_len + 1, phase.settings.packing, ruled)
 
-    def fetch(self, request: Request) -> Windows:
+    def fetch(self, request: RowsRequest) -> Windows:
         windows = self.reader.read(request.places, request.length, boundaries=request.packing.needs_boundaries)
         return self.reader.with_scoring(windows, request.places, request.ruled, request.packing.mask_loss)
 
-    def batch(self, request: Request, windows: Windows) -> Batch:
+    def batch(self, request: RowsRequest, windows: Windows) -> Batch:
         batch, sources = pack(windows, request.packing), self.catalog.sources
         if pads := {name: s.tokenizer.eos_id for name, s in sources.items() if s.row_length and s.tokenizer}:
             return without_padding(batch, np.array([pads.get(name, -1) for name, _ in request.places]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from longstride.data.base.files import Files, Store
+from longstride.data.base.files import Files, ShardStore
 from longstride.data.base.units import format_bytes, format_seconds
 from longstride.data.config import DataConfig
 from longstride.data.corpus.catalog import Catalog
@@ -22,7 +22,7 @@ _SLOW_SHARE = 0.5
 
 
 class Extent(NamedTuple):
-    store: Store
+    store: ShardStore
     name: str
     start: int
     stop: int

@@ -12,7 +12,7 @@ from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster, open_cluster
 from longstride.tools.launch.logs import LOGS
 from longstride.tools.launch.options import LaunchOptions
-from longstride.tools.launch.verdict import Verdict
+from longstride.tools.launch.verdict import AttemptVerdict
 from longstride.trainer.config import Config
 
 _FINDINGS_FILE = "findings.json"
@@ -55,7 +55,7 @@ def _send(cluster: Cluster, config: Config, request: DoctorRequest) -> list[Find
         return [Finding("run folder", "failed", str(error))]
 
 
-def _attempt(cluster: Cluster, config: Config, request: DoctorRequest, logs: Path) -> Verdict:
+def _attempt(cluster: Cluster, config: Config, request: DoctorRequest, logs: Path) -> AttemptVerdict:
     flags = [f"--visit={request.name}", f"--seconds={request.seconds}", *["--quick"] * request.quick]
     with Attempt(cluster, ["doctor"], config, flags, logs=logs) as attempt:
         try:

@@ -10,7 +10,7 @@ from longstride.tools.launch import slurm, wire
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.launch.link import Link, ProcessLink
 from longstride.tools.launch.slurm_step import SlurmStep
-from longstride.tools.launch.verdict import Verdict
+from longstride.tools.launch.verdict import AttemptVerdict
 
 _HANG_UP_SECONDS = 5.0
 _SPREAD_SECONDS = 1.0
@@ -72,7 +72,7 @@ class AgentPool:
                 absent |= {link: causes[link.host] for link in awaited if link.host in causes}
         return absent
 
-    def review(self, verdict: Verdict, links: Collection[Link]) -> Verdict:
+    def review(self, verdict: AttemptVerdict, links: Collection[Link]) -> AttemptVerdict:
         """The verdict on an attempt with these links, in the light of what the Slurm steps that ended with it say."""
         late = set()  # An agent may answer for its ranks just before the end of its step reaches it.
         for step in self._steps if verdict.cause.startswith("Host") else ():

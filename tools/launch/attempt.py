@@ -20,11 +20,11 @@ from longstride.tools.launch.cluster import Cluster, coordinator_host, processes
 from longstride.tools.launch.link import Link
 from longstride.tools.launch.pace import HangWatch, StragglerWatch
 from longstride.tools.launch.verdict import (
+    AttemptVerdict,
     Exited,
     Incident,
     Lost,
     Stuck,
-    Verdict,
     exit_code,
     is_final,
     is_trouble,
@@ -78,7 +78,7 @@ class Attempt:
         self._pids: dict[int, int] = {}
         self._abort_at = self._muted_until = self._pinged = 0.0
         self._relay, self._started, self._stopping, self._aborted = relay, False, False, False
-        self._verdict: Verdict | None = None
+        self._verdict: AttemptVerdict | None = None
         self._selector = selectors.DefaultSelector()
         self._agents = agents or AgentPool(cluster)
         self._cold_spares = cluster.spares if self._agents.keeps and config.launch.standby else ()
@@ -103,7 +103,7 @@ class Attempt:
             return self._cluster.processes_per_host
         return processes_for_gpus(self._cluster, self._greetings, self._config.launch.devices_per_process)
 
-    def wait(self, timeout: float) -> Verdict | None:
+    def wait(self, timeout: float) -> AttemptVerdict | None:
         """The verdict, or None if the ranks are still running after `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while self._links:
@@ -117,7 +117,7 @@ class Attempt:
             self._write_ranks()
         return self._verdict
 
-    def finish(self) -> Verdict:
+    def finish(self) -> AttemptVerdict:
         while (verdict := self.wait(60)) is None:
             pass
         return verdict

@@ -16,7 +16,7 @@ from longstride.data.base.errors import Exit
 from longstride.tools.launch import slurm, wire
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.launch.link import Link, end_process
-from longstride.tools.launch.verdict import Verdict
+from longstride.tools.launch.verdict import AttemptVerdict
 from longstride.trainer.distributed.hostlist import expand_hosts
 from longstride.trainer.distributed.rank_info import free_port
 
@@ -73,12 +73,14 @@ class SlurmStep:
             return self._srun is not None and self._srun.wait(seconds) is not None
         return False
 
-    def review(self, verdict: Verdict, working: set[Link], ended_later: set[str]) -> Verdict:
+    def review(self, verdict: AttemptVerdict, working: set[Link], ended_later: set[str]) -> AttemptVerdict:
         """A step that fails takes all its agents along, so their loss is no fault of their hosts."""
         hosts = {host for host, link in self.links.items() if link in working}
         if failed := {host: why for host, why in _FAILED_LAUNCH.findall(self._complaints) if host in hosts}:
             host = min(failed)
-            return Verdict(Exit.CRASH, f"Host {host} was lost: srun says: {failed[host]}.", blamed=frozenset(failed))
+            return AttemptVerdict(
+                Exit.CRASH, f"Host {host} was lost: srun says: {failed[host]}.", blamed=frozenset(failed)
+            )
         if self._srun and len(hosts) > 1 and hosts <= verdict.blamed | ended_later:
             said = "".join(self._complaints.splitlines()[-1:])
             return replace(verdict, cause=f"The Slurm step ended on all hosts. {said}".strip(), blamed=frozenset())

@@ -20,7 +20,7 @@ from longstride.tools.launch.logs import attempt_folder, free_a_full_disk, last_
 from longstride.tools.launch.policy import HostPool, RestartBudget, backoff_seconds, plan_shrink
 from longstride.tools.launch.requeue import requeue
 from longstride.tools.launch.slurm_guard import Guard
-from longstride.tools.launch.verdict import Verdict
+from longstride.tools.launch.verdict import AttemptVerdict
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
 from longstride.trainer.metrics.events import Events, Record, read_events
@@ -104,7 +104,7 @@ class Supervisor:
         """SIGTERM means that the job was cancelled, or that Slurm is requeueing it already."""
         return bool({signal.SIGTERM, signal.SIGINT} & set(self._signals))
 
-    def _attempt(self) -> Verdict:
+    def _attempt(self) -> AttemptVerdict:
         self._number += 1
         cluster = replace(self._cluster, hosts=self._pool.hosts, spares=self._pool.spares)
         logs = attempt_folder(self._logs, self._number)
@@ -118,7 +118,7 @@ class Supervisor:
                 verdict = self._watch(attempt)
         except OSError as error:
             self._budget = self._budget.after(None, None)
-            return Verdict(Exit.CRASH, f"The processes could not be started: {error}")
+            return AttemptVerdict(Exit.CRASH, f"The processes could not be started: {error}")
         # From now on a GPU that has gone is a host's failure, and does not make the job smaller.
         self._cluster = replace(self._cluster, processes_per_host=attempt.processes_per_host)
         reached = _highest(heartbeat.step for heartbeat in attempt.heartbeats.values())
@@ -135,7 +135,7 @@ class Supervisor:
             self._hung_at = reached
         return verdict
 
-    def _watch(self, attempt: Attempt) -> Verdict:
+    def _watch(self, attempt: Attempt) -> AttemptVerdict:
         has_asked, requeue_at, leaving = False, math.inf, list[str]()
         while (verdict := attempt.wait(_POLL_SECONDS)) is None:
             slow = self._name_stragglers(attempt.stragglers.look(attempt.heartbeats, time.monotonic()))
@@ -170,7 +170,7 @@ class Supervisor:
                 self._events.write("straggler_recovered", host=host)
         return [host for host, cause in findings.items() if cause]
 
-    def _recover(self, verdict: Verdict) -> None:
+    def _recover(self, verdict: AttemptVerdict) -> None:
         launch, fruitless = self._config.launch, self._budget.fruitless
         strikes = launch.host_failures if verdict.unfit else 1
         self._pool = self._pool.blaming([*verdict.blamed] * strikes, time.monotonic())

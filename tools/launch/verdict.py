@@ -50,7 +50,7 @@ Incident = Exited | Stuck | Lost
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AttemptVerdict:
     code: Exit
     cause: str = ""
     """One line."""
@@ -80,7 +80,7 @@ def judge(
     hosts: Sequence[str],
     stopping: bool,
     excuse: str | None = None,
-) -> Verdict:
+) -> AttemptVerdict:
     """`incidents` are in order of arrival, `hosts` has each rank's host, and `stopping` is our own request.
 
     `excuse` is a pause, of the supervisor or of shared storage, that came just before the first trouble.
@@ -88,7 +88,7 @@ def judge(
     troubles = [incident for incident in incidents if is_trouble(incident)]
     if not troubles:
         codes = [incident.code for incident in incidents if isinstance(incident, Exited)]
-        return Verdict(Exit.DONE if codes == [Exit.DONE] * len(hosts) else Exit.PREEMPTED)
+        return AttemptVerdict(Exit.DONE if codes == [Exit.DONE] * len(hosts) else Exit.PREEMPTED)
     first = min(troubles, key=lambda incident: _precedence(incident, heartbeats))
     if excuse and not isinstance(first, Exited):
         verdict = judge(incidents, heartbeats, hosts, stopping)
@@ -96,11 +96,13 @@ def judge(
     if isinstance(first, Lost):
         lost = frozenset(incident.host for incident in troubles if isinstance(incident, Lost))
         others = f" So were {len(lost) - 1} more." if len(lost) > 1 else ""
-        return Verdict(Exit.CRASH, f"Host {first.host} was lost: {first.cause}.{others}", blamed=lost)
+        return AttemptVerdict(Exit.CRASH, f"Host {first.host} was lost: {first.cause}.{others}", blamed=lost)
     if isinstance(first, Stuck):
         return _judge_stuck(first, heartbeats, hosts)
     if stopping and first.code in _STOP_SIGNALS and all(heartbeat.resumed is None for heartbeat in heartbeats.values()):
-        return Verdict(Exit.PREEMPTED)  # The signal came before its handler, and before there was anything to lose.
+        return AttemptVerdict(
+            Exit.PREEMPTED
+        )  # The signal came before its handler, and before there was anything to lose.
     return _judge_exit(first, heartbeats.get(first.rank), hosts)
 
 
@@ -149,28 +151,28 @@ def _precedence(incident: Incident, heartbeats: Mapping[int, Heartbeat]) -> int:
     return 3 if _ECHO.search(last_error(incident.tail)) else 2
 
 
-def _judge_stuck(stuck: Stuck, heartbeats: Mapping[int, Heartbeat], hosts: Sequence[str]) -> Verdict:
+def _judge_stuck(stuck: Stuck, heartbeats: Mapping[int, Heartbeat], hosts: Sequence[str]) -> AttemptVerdict:
     suspects = [stuck.rank] if stuck.suspended else laggards(heartbeats, len(hosts))
     cause, rank = f"Rank {stuck.rank} on {hosts[stuck.rank]} {stuck.complaint}", stuck.rank
     if suspects and rank not in suspects:
         rank = suspects[0]
         cause += f" It was waiting for rank {rank} on {hosts[rank]}, in {heartbeats.get(rank, 'phase start')}."
-    return Verdict(Exit.CRASH, cause, rank=rank, blamed=frozenset(hosts[suspect] for suspect in suspects))
+    return AttemptVerdict(Exit.CRASH, cause, rank=rank, blamed=frozenset(hosts[suspect] for suspect in suspects))
 
 
-def _judge_exit(exited: Exited, heartbeat: Heartbeat | None, hosts: Sequence[str]) -> Verdict:
+def _judge_exit(exited: Exited, heartbeat: Heartbeat | None, hosts: Sequence[str]) -> AttemptVerdict:
     error = last_error(exited.tail)
     how = f"exited with {exited.code}" if exited.code >= 0 else f"was killed by {_signal_name(-exited.code)}"
     where = f" in {heartbeat}" if heartbeat and heartbeat.phase != "exit" else ""
     cause = f"Rank {exited.rank} on {hosts[exited.rank]} {how}{where}."
     if is_final(exited, heartbeat):
-        return Verdict(Exit(exited.code), cause, error, exited.rank)
+        return AttemptVerdict(Exit(exited.code), cause, error, exited.rank)
     # An error on which the ranks agreed is raised by all of them, and starts by naming the one that had it.
     named = _NAMES_A_RANK.match(error)
     culprit = int(named[1]) if named and int(named[1]) < len(hosts) else exited.rank
     is_unknown = error.startswith("One of ranks") or (_ECHO.search(error) and not named)
     blamed = frozenset() if is_unknown else frozenset([hosts[culprit]])
-    return Verdict(Exit.CRASH, cause, error, exited.rank, blamed, unfit=bool(_COMPUTES_WRONGLY.match(error)))
+    return AttemptVerdict(Exit.CRASH, cause, error, exited.rank, blamed, unfit=bool(_COMPUTES_WRONGLY.match(error)))
 
 
 def _signal_name(number: int) -> str:
