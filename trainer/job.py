@@ -25,6 +25,7 @@ from longstride.trainer.metrics.fields import is_sound_step
 from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.model.size import parameter_count
 from longstride.trainer.parallel.axes import layout
+from longstride.trainer.recovery import Recovery
 from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError
 from longstride.trainer.resume import Resumer
 from longstride.trainer.run.divergence import DivergedError
@@ -69,14 +70,13 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
             stops=stops,
             events=events,
         )
+        recovery = Recovery(setup, resumer, checkpointer)
         overlap = queue.compiling(_likely_shape(setup)) if is_supervised() else contextlib.nullcontext()
         with tracker.phase("restore"), overlap:
-            progress = (
-                resumer.resume(checkpointer) if start.rewind is None else resumer.rewind(checkpointer, start.rewind)
-            )
+            progress = recovery.start(start.rewind)
         _announce(job, progress, start)
         try:
-            ending = _train(job, resumer, progress, start.stop_at)
+            ending = _train(job, recovery, progress, start.stop_at)
         except BaseException as error:
             events.write("stop", step=_saved_step(checkpointer), outcome=ending_of(error), cause=str(error))
             raise
@@ -84,7 +84,7 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
         return Outcome(ending, _saved_step(checkpointer), peers.is_leader)
 
 
-def _train(job: JobResources, resumer: Resumer, progress: LoopState, stop_at: int | None) -> Ending:
+def _train(job: JobResources, recovery: Recovery, progress: LoopState, stop_at: int | None) -> Ending:
     """Run the loop, and after each divergence run it again from further back."""
     while True:
         job.peers.from_leader("describe the run", functools.partial(describe_run, progress.schedule, progress.step))
@@ -94,15 +94,15 @@ def _train(job: JobResources, resumer: Resumer, progress: LoopState, stop_at: in
             requests = Loop(job, progress, total_steps if stop_at is None else min(stop_at, total_steps)).run()
             break
         except WrongResultsError as error:
-            mismatch = resumer.record(job.checkpointer, error)
+            mismatch = recovery.record_mismatch(error)
             _drop_state(job, progress)
             with job.tracker.phase("restore"):
-                resumer.disown(job.checkpointer, mismatch)
+                recovery.after_mismatch(mismatch)
             raise
         except DivergedError as error:
             _drop_state(job, progress)
             with job.tracker.phase("restore"):
-                progress = resumer.recover(job.checkpointer, error, job.queue.spot_checks)
+                progress = recovery.after_divergence(error, job.queue.spot_checks)
     if LoopRequest.PREEMPT in requests and LoopRequest.STOP not in requests:
         return "preempted"
     with job.tracker.phase("finish"):

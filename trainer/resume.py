@@ -1,14 +1,11 @@
-"""Chooses where a job starts: at its newest checkpoint, at an earlier one, at another run's, or at step 0."""
+"""Builds the state that a job trains from: out of one of its checkpoints, out of another run's, or at step 0."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from longstride.data.base.errors import CheckFailedError, FaultError, InputError
 from longstride.data.base.storage import Folder
 from longstride.data.pipeline import state_after
 from longstride.data.sampling.recipe import Recipe
@@ -16,19 +13,18 @@ from longstride.trainer.checkpoint.format.context import check_rope_length, cont
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.format.lineage import Lineage
 from longstride.trainer.checkpoint.format.stored import BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM, StoredStep
-from longstride.trainer.checkpoint.manager import Checkpointer, NoGoodStepError
+from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.restore import check_layout
 from longstride.trainer.checkpoint.search import Restored, accepted_items
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config.changes import Change, code_changes
 from longstride.trainer.config.foreign import Place
 from longstride.trainer.evaluation.stored_tokenizer import inherited_tokens
-from longstride.trainer.metrics.events import Events, Record, read_events
-from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError
+from longstride.trainer.metrics.events import Events
 from longstride.trainer.run import rewinds
 from longstride.trainer.run.beginning import Beginning, choose_beginning, locate_parent, refuse_other_weights
 from longstride.trainer.run.branch import branch_schedule, check_has_state, find_parent, warn_of_initial_weights
-from longstride.trainer.run.divergence import DivergedError, Health, LossWatch
+from longstride.trainer.run.divergence import Health, LossWatch
 from longstride.trainer.run.first_state import check_state_fits, keeps_optimizer_state, state_at_zero, state_of_branch
 from longstride.trainer.run.loop_state import LoopState
 from longstride.trainer.run.outcome import Start
@@ -44,14 +40,17 @@ Sent = tuple[str, dict[str, Any], dict[str, Any]]
 
 
 class Resumer:
+    """Every process makes the same calls. `recovery.py` decides when to go back to an earlier step."""
+
     def __init__(self, setup: JobSetup, accept_changes: bool) -> None:
         self._setup, self._accept_changes = setup, accept_changes
         self._peers, self._run_dir = setup.peers, Path(setup.config.run.dir)
         self._events = Events(self._run_dir if self._peers.is_leader else None)
         self._target = abstract_state(setup.config, setup.mesh)
         self._accepted: tuple[TrainingSchedule, list[Change]] = (setup.schedule, [])
-        self._began = False
         self._beginning: Beginning | None = None
+        self.has_begun = False
+        """Whether this job has started from step 0, or from the parent's checkpoint."""
 
     def parent(self, start: Start) -> dict[str, Any] | None:
         """What the lineage records of `--from`."""
@@ -68,98 +67,34 @@ class Resumer:
         return self._peers.from_leader("find the parent", find)
 
     def resume(self, checkpointer: Checkpointer) -> LoopState:
-        lineage = checkpointer.lineage
-        if mismatch := self._peers.from_leader(
-            "look for wrong results", lambda: rewinds.unheeded_mismatch(lineage, read_events(self._run_dir))
-        ):
-            return self.disown(checkpointer, mismatch)
+        """From the newest checkpoint that verifies, or from the beginning if the run has never had one."""
         if restored := checkpointer.restore_latest(self._target, self._accept):
             self._say("Resuming from step %d, verified (%s).", restored.step, restored.stored.location)
             return self._resumed(restored, checkpointer)
-        if not lineage.parent:
+        if not checkpointer.lineage.parent:
             self._say("No checkpoint has been sealed in %s, so the run starts from step 0.", self._run_dir)
         return self._begin(checkpointer, is_asked=True)
 
-    def rewind(self, checkpointer: Checkpointer, step: int) -> LoopState:
-        lineage, request = checkpointer.lineage, rewinds.request_of(self._setup.config, self._setup.code)
-        if step == 0 and lineage.parent:
-            self._locate(lambda: locate_parent(lineage))  # If it is gone, the branch's own steps must not be abandoned.
-        if self._peers.from_leader(
-            "look for this rewind", lambda: rewinds.is_repeated(lineage, step, request, read_events(self._run_dir))
-        ):
-            self._say(
-                "The run has already gone back to step %d with this config, so it resumes. "
-                "To go back once more, start it without --rewind first.",
-                step,
-            )
-            with contextlib.suppress(NoGoodStepError):
-                return self.resume(checkpointer)
-        if step == 0 and not lineage.parent:  # Likewise if the initial weights are refused.
-            self._peers.from_leader("look at the beginning", lambda: asdict(self._choose_beginning(lineage, True)[0]))
-        return self._go_back(checkpointer, range(step, step + 1), rewinds.ASKED, request=request)
-
-    def record(self, checkpointer: Checkpointer, wrong: WrongResultsError) -> Record:
-        """Before all else: if the job dies before it has gone back, only this tells the next start to do so."""
-        history = checkpointer.lineage.chosen_history
-        mismatch = {"step": wrong.step, "trusted": wrong.trusted, "cause": str(wrong), "history": history}
-        write = functools.partial(self._events.write, "wrong_results", ranks=wrong.ranks, **mismatch)
-        return mismatch | {"unwritten": not self._peers.from_leader("record wrong results", write)}
-
-    def disown(self, checkpointer: Checkpointer, mismatch: Record) -> LoopState:
-        """Abandon the steps that a faulty device may have had a part in, so that no later start goes on from them."""
-        trusted, first = mismatch["trusted"], (checkpointer.lineage.parent or {}).get("step", 0)
-        may_begin_again = self._began or self._peers.from_leader(
-            "look for an earlier save", lambda: rewinds.saved_nothing_by(trusted, read_events(self._run_dir), first)
-        )
-        try:
-            return self._go_back(checkpointer, range(0 if may_begin_again else 1, trusted + 1), rewinds.WRONG_RESULTS)
-        except (InputError, FaultError) as error:
-            both = f"{mismatch['cause']}\n{error}"
-            if isinstance(error, FaultError) and not mismatch.get("unwritten"):
-                raise FaultError(both) from error  # The next start tries again.
-            advice = f"Mend the host, and choose a step up to {trusted} with --rewind."
-            raise CheckFailedError(f"{both}\n{advice}") from error
-
-    def recover(self, checkpointer: Checkpointer, diverged: DivergedError, checks: SpotChecks) -> LoopState:
-        config, is_confirming = self._setup.config.divergence, checks.is_replaying(diverged.first)
-        if not (replays := config.rewind and checks.wants_to_replay(diverged.first)):
-            self._events.write("diverged", first=diverged.first, step=diverged.last, cause=str(diverged))
-        if not config.rewind:
-            advice = "Lower optimizer.lr and go back with --rewind, or set divergence.rewind to skip such data."
-            raise DivergedError(f"{diverged}\n{advice}")
-        if rewinds.rewinds_used(checkpointer.lineage, is_confirming) >= config.max_rewinds:
-            if replays:
-                self._events.write("diverged", first=diverged.first, step=diverged.last, cause=str(diverged))
-            raise DivergedError(f"{diverged}\nIt has gone back {config.max_rewinds} times (divergence.max_rewinds).")
-        if self._peers.is_leader:
-            log.warning("%s", diverged)
-        # A step's loss is computed with the weights of the step before, so that one is not trusted either.
-        # The step that the run began from, or last went back to, is. Step 0 is a choice only while nothing is saved.
-        checkpointer.join()
-        lineage = checkpointer.lineage
-        last = [rewind for rewind in lineage.chosen_rewinds()[-1:] if rewind.reason != rewinds.WRONG_RESULTS]
-        trusted = [rewind.step for rewind in last if rewind.step < diverged.first]
-        newest = max([diverged.first - 2, *trusted, lineage.parent["step"] if lineage.parent else 0])
-        steps = range(1 if lineage.ever_sealed or checkpointer.newest or lineage.parent else 0, newest + 1)
-        try:
-            if replays:
-                return self._go_back(checkpointer, steps, rewinds.SPIKE_REPLAY)
-            return self._go_back(checkpointer, steps, rewinds.DIVERGENCE, diverged.last + config.skip_more)
-        except InputError as error:
-            raise DivergedError(f"{diverged}\n{error}") from error
-
-    def _go_back(
+    def go_back(
         self, checkpointer: Checkpointer, steps: range, reason: str, skip_to: int = 0, request: str = ""
     ) -> LoopState:
+        """From the newest good checkpoint among `steps`. All later steps are abandoned."""
         restored = checkpointer.go_back(steps, self._target, self._accept, reason, skip_to, request=request)
         rewind = checkpointer.lineage.rewinds[-1]
         skipping = f", and skipping the data of the next {rewind.skip} steps" if rewind.skip else ""
         self._say("Going back to step %d as generation %d%s.", rewind.step, checkpointer.lineage.generation, skipping)
         return self._resumed(restored, checkpointer) if restored else self._begin(checkpointer, reason == rewinds.ASKED)
 
+    def locate_parent(self, lineage: Lineage) -> StoredStep:
+        return _received(self._peers.from_leader("find a checkpoint", lambda: _sent(locate_parent(lineage))))
+
+    def check_initial_weights(self, lineage: Lineage) -> None:
+        """Raises if a start from step 0 would refuse them."""
+        self._peers.from_leader("look at the beginning", lambda: asdict(self._choose_beginning(lineage, True)[0]))
+
     def _check_fit(self, stored: StoredStep, new_stage: bool) -> None:
         check_has_state(stored)
-        check_state_fits(stored, self._target, new_stage)
+        check_state_fits(stored, self._setup.config, self._target, new_stage)
         check_rope_length(stored, self._setup.config.model)
 
     def _accept(
@@ -190,7 +125,7 @@ class Resumer:
         stocks = {name: replace(source, shards=(), files=None) for name, source in schedule.recipe.stocks.items()}
         needed = {name: item for name, item in items.items() if name not in ("config", "tokenizer")}
         if new_stage or any(change.key.startswith("model.") and change.alters_trajectory for change in changes):
-            safeguards = needed.get(SAFEGUARDS_ITEM, {"trusted": stored.step})  # The loss may rightly be another now.
+            safeguards = needed.get(SAFEGUARDS_ITEM, {"trusted": stored.step})  # The loss may rightly change level.
             needed[SAFEGUARDS_ITEM] = safeguards | {"watch": asdict(LossWatch.beginning_after(stored.step))}
         return needed | {"recipe": replace(schedule.recipe, stocks=stocks).to_json(), BEGINNING_ITEM: beginning}
 
@@ -204,33 +139,30 @@ class Resumer:
         return LoopState.of_items(schedule, state, stored.step, items)
 
     def _resumed(self, restored: Restored[TrainState], checkpointer: Checkpointer) -> LoopState:
-        position, lineage = self._loop_state(restored.stored, restored.items, restored.tree), checkpointer.lineage
-        # It has gone back to these since a replay vouched for them, and the checkpoints before may be pruned.
-        vouched = [r.step for r in lineage.rewinds if r.reason == rewinds.WRONG_RESULTS and r.step == position.step]
-        position.trusted = max([position.trusted, *vouched])
-        self._keep(position.beginning, lineage)
-        return _with_skips(position, checkpointer, restored.stored.generation)
+        progress, lineage = self._loop_state(restored.stored, restored.items, restored.tree), checkpointer.lineage
+        # If the run went back to this step because a replay had confirmed it, it stays trusted.
+        confirmed = [r.step for r in lineage.rewinds if r.reason == rewinds.WRONG_RESULTS and r.step == progress.step]
+        progress.trusted = max([progress.trusted, *confirmed])
+        self._keep(progress.beginning, lineage)
+        return _with_skips(progress, checkpointer, restored.stored.generation)
 
     def _begin(self, checkpointer: Checkpointer, is_asked: bool) -> LoopState:
-        """`is_asked` is false if the job goes back by itself."""
-        self._began = True
-        return (
-            self._branch(checkpointer.lineage)
-            if checkpointer.lineage.parent
-            else self._from_zero(checkpointer, is_asked)
-        )
+        """From the parent, or from step 0. `is_asked` is false if the job goes back by itself."""
+        self.has_begun = True
+        lineage = checkpointer.lineage
+        return self._branch(lineage) if lineage.parent else self._from_zero(checkpointer, is_asked)
 
     def _branch(self, lineage: Lineage) -> LoopState:
         setup, parent = self._setup, lineage.parent or {}
-        stored, accept = self._locate(lambda: locate_parent(lineage)), functools.partial(self._accept, parent=parent)
+        stored, accept = self.locate_parent(lineage), functools.partial(self._accept, parent=parent)
         items = self._peers.from_leader("read the items", lambda: accepted_items(stored, accept))
         state = state_of_branch(stored, setup.config, setup.mesh, self._peers, self._run_dir / CHECKPOINTS_FOLDER)
         how = "Beginning a new stage" if parent.get("new_stage") else "Branching"
         self._say("%s from step %d, verified (%s).", how, stored.step, stored.location)
         self._events.write("branched", step=stored.step, parent=stored.location)
-        position = replace(self._loop_state(stored, items, state), trusted=stored.step)
+        progress = replace(self._loop_state(stored, items, state), trusted=stored.step)
         # A stage's loss may rightly be at another level, which must not be taken for a spike.
-        return replace(position, health=Health()) if parent.get("new_stage") else position
+        return replace(progress, health=Health()) if parent.get("new_stage") else progress
 
     def _from_zero(self, checkpointer: Checkpointer, is_asked: bool) -> LoopState:
         setup, schedule = self._setup, self._setup.schedule
@@ -252,8 +184,8 @@ class Resumer:
         scratch = self._run_dir / CHECKPOINTS_FOLDER
         state = state_at_zero(beginning.applied_to(setup.config), setup.mesh, weights, self._peers, scratch)
         self._keep(beginning, checkpointer.lineage)
-        position = LoopState(schedule, state, 0, state_after(0), beginning=beginning, context=context)
-        return _with_skips(position, checkpointer, 0)
+        progress = LoopState(schedule, state, 0, state_after(0), beginning=beginning, context=context)
+        return _with_skips(progress, checkpointer, 0)
 
     def _choose_beginning(self, lineage: Lineage, is_asked: bool) -> tuple[Beginning, StoredStep | None]:
         config, recorded = self._setup.config, self._beginning or Beginning.read(self._run_dir, lineage.run_id)
@@ -272,9 +204,6 @@ class Resumer:
         if beginning and self._peers.is_leader:
             beginning.write(self._run_dir, lineage.run_id)
 
-    def _locate(self, find: Callable[[], StoredStep]) -> StoredStep:
-        return _received(self._peers.from_leader("find a checkpoint", lambda: _sent(find())))
-
     def _say(self, message: str, *arguments: object) -> None:
         if self._peers.is_leader:
             log.info(message, *arguments)
@@ -289,10 +218,10 @@ def _received(sent: Sent) -> StoredStep:
     return StoredStep.from_json(Folder(location, options), fields)
 
 
-def _with_skips(position: LoopState, checkpointer: Checkpointer, generation: int) -> LoopState:
-    recipe = position.schedule.recipe
+def _with_skips(progress: LoopState, checkpointer: Checkpointer, generation: int) -> LoopState:
+    recipe = progress.schedule.recipe
     for rewind in checkpointer.lineage.skips_since(generation):
         recipe = recipe.skipping(rewind.step, rewind.skip)
-    schedule = TrainingSchedule(position.schedule.config, recipe)
+    schedule = TrainingSchedule(progress.schedule.config, recipe)
     schedule.check()  # Skipped rows count towards max_epochs.
-    return replace(position, schedule=schedule)
+    return replace(progress, schedule=schedule)

@@ -61,7 +61,7 @@ def limit(rank):
 
 def count():
     from longstride.trainer.checkpoint.format import arrays, stored
-    from longstride.trainer.resume import LoopState
+    from longstride.trainer.run.loop_state import LoopState
 
     original = arrays.read
 

@@ -195,6 +195,19 @@ def test_a_stage_may_change_the_optimizer_and_keeps_its_state_only_if_it_has_all
     assert locate(f"{tmp_path}/b@13").arrays["params/head"] == locate(tmp_path / "a").arrays["params/head"]
 
 
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("optimizer.frozen=[embedding]", "optimizer.frozen: [] -> ['embedding']"),
+        ("optimizer.kind=muon", "optimizer.kind: adamw -> muon"),
+    ],
+)
+def test_a_resume_with_another_optimizer_state_is_refused_by_its_key(train, run, control, change, named):
+    shutil.copytree(control, run)
+    said = train(change, "--accept-changes", code=2).err
+    assert named in said and "--new-stage" in said and "mu/" not in said
+
+
 @pytest.mark.parametrize("kind", ["yarn", "llama3"])
 def test_weights_are_not_stretched_from_a_length_that_they_never_had(train, run, control, tmp_path, kind):
     scaling = f"model.rope_scaling={{kind: {kind}, factor: 2}}"

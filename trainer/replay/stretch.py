@@ -95,7 +95,7 @@ def _first_state(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -
     if origin is None:
         return state_at_zero(config, mesh, recorded.initial_weights(config), peers, shared)
     target, is_own = abstract_state(config, mesh), origin.step in recorded.checkpoints
-    check_state_fits(origin, target, new_stage=not is_own)
+    check_state_fits(origin, config, target, new_stage=not is_own)
     return (
         restore_tree(origin, target, peers, shared) if is_own else state_of_branch(origin, config, mesh, peers, shared)
     )

@@ -1,14 +1,17 @@
 """The state that a run begins with: random, another model's weights, or a parent's whole state."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from longstride.data.base.errors import InputError
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.restore import check_layout, restore_tree
 from longstride.trainer.config import Config
+from longstride.trainer.config.changes import Change
 from longstride.trainer.config.optimizer import OPTIMIZERS
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.optimizer.choice import make_optimizer
@@ -27,10 +30,32 @@ def state_at_zero(
     return _with_new_optimizer(config, mesh, state._replace(params=params))
 
 
-def check_state_fits(stored: StoredStep, target: TrainState, new_stage: bool) -> None:
+def check_state_fits(stored: StoredStep, config: Config, target: TrainState, new_stage: bool) -> None:
     """A new stage may have another optimizer, or train other weights."""
-    wanted, complete = (target._replace(optimizer={}), "params/") if new_stage else (target, "")
-    check_layout(stored, named_arrays(wanted), complete)
+    check_layout(stored, named_arrays(target._replace(optimizer={})), complete="params/")
+    if new_stage:
+        return
+    try:
+        check_layout(stored, named_arrays(target), complete="")
+    except InputError as error:
+        before, after = map(_optimizer_layout_keys, (stored.item("config"), config.model_dump(mode="json")))
+        if not (changed := [Change(key, before[key], after[key]) for key in after if before[key] != after[key]]):
+            raise
+        listed = "".join(f"\n  {change}" for change in changed)
+        raise InputError(
+            f"The optimizer's state in {stored.location} does not fit these changes:{listed}\n"
+            "Undo them, or begin a stage in another run.dir, with --from CKPT --new-stage."
+        ) from error
+
+
+def _optimizer_layout_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that decide which arrays the optimizer has. An earlier release stored only some of them."""
+    optimizer = config["optimizer"]
+    return {
+        "optimizer.kind": optimizer.get("kind", "adamw"),
+        "optimizer.frozen": optimizer.get("frozen", []),
+        "optimizer.muon.exclude": optimizer.get("muon", {}).get("exclude", []),
+    }
 
 
 def keeps_optimizer_state(parent: StoredStep, config: Config, target: TrainState) -> bool:

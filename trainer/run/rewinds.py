@@ -59,3 +59,15 @@ def saved_nothing_by(step: int, events: Sequence[Record], first: int = 0) -> boo
         [event.get("step") or 0 for event in since if event["event"] == kind] for kind in ("start", "sealed")
     )
     return step == 0 or (bool(anew or starts[:1] == [first]) and all(saved > step for saved in sealed))
+
+
+def steps_before(diverged: int, lineage: Lineage, has_saved: bool) -> range:
+    """The steps to which a run may go back when it began to diverge at step `diverged`.
+
+    A step's loss is computed with the weights of the step before, so that step is suspect too, unless the run began
+    there or last went back to it. Step 0 is a choice only while the run has no checkpoint and no parent.
+    """
+    last = [rewind for rewind in lineage.chosen_rewinds()[-1:] if rewind.reason != WRONG_RESULTS]
+    trusted = [rewind.step for rewind in last if rewind.step < diverged]
+    newest = max([diverged - 2, *trusted, lineage.parent["step"] if lineage.parent else 0])
+    return range(1 if lineage.ever_sealed or has_saved or lineage.parent else 0, newest + 1)
