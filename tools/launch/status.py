@@ -12,8 +12,7 @@ from longstride.data.base.redaction import redact_values
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILE
 from longstride.trainer.checkpoint.locate import list_checkpoints
-from longstride.trainer.checkpoint.tiers import read_lineage
-from longstride.trainer.checkpoint.tiers.base import local_steps
+from longstride.trainer.checkpoint.tiers import LocalTier, read_lineage
 from longstride.trainer.checkpoint.tiers.claim import CLAIM_FILE
 from longstride.trainer.metrics.events import EVENTS_FILE, Record, or_else, read_events, read_records
 from longstride.trainer.metrics.fields import LATEST_TIME, is_sound, is_sound_step
@@ -133,8 +132,8 @@ def _last_verified(run_dir: Path) -> tuple[int, float] | None:
 
 
 def _last_local(run_dir: Path, events: Sequence[Record]) -> tuple[int, float] | None:
-    lineage = read_lineage(run := Folder(str(run_dir)))
-    listed = {found.step for found in local_steps(run, lineage)} if lineage else set()
+    lineage = read_lineage(Folder(str(run_dir)))
+    listed = {found.step for found in LocalTier(run_dir).steps(lineage)} if lineage else set()
     saves = (event for event in reversed(events) if event["event"] == "saved_locally" and event["step"] in listed)
     return next(((event["step"], event["time"]) for event in saves), None)
 

@@ -8,7 +8,6 @@ import re
 import threading
 import time
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -22,11 +21,11 @@ from longstride.trainer.checkpoint.format.device_fingerprints import UNFIT
 from longstride.trainer.checkpoint.format.lineage import FALL_BACK, Lineage, Rewind
 from longstride.trainer.checkpoint.format.stored import MILESTONE_ITEM, StoredStep
 from longstride.trainer.checkpoint.registry import CheckpointRegistry, Origin
-from longstride.trainer.checkpoint.save import Save
+from longstride.trainer.checkpoint.save import Save, SaveThread
 from longstride.trainer.checkpoint.search import Accept, Restored, Search
-from longstride.trainer.checkpoint.tiers import ANY_STEP, SET_ASIDE_FOLDER, Archive, WorkingStore
-from longstride.trainer.checkpoint.tiers.base import LOCAL, is_multiple
-from longstride.trainer.checkpoint.tiers.local.copies import LocalTier, unreachable_step
+from longstride.trainer.checkpoint.tiers import ANY_STEP, SET_ASIDE_FOLDER, Archive, LocalTier, WorkingStore
+from longstride.trainer.checkpoint.tiers.base import is_multiple
+from longstride.trainer.checkpoint.tiers.local.copies import LocalCopies, unreachable_step
 from longstride.trainer.checkpoint.tiers.local.folder import refuse_a_strangers
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.distributed.peers import Peers
@@ -43,7 +42,7 @@ class NoGoodStepError(CheckFailedError):
     """The run has trained, and cannot be resumed from where it was."""
 
 
-class Checkpointer:
+class Checkpointer(SaveThread):
     """Keeps `folder/checkpoints/<step>`. Every process makes the same calls in the same order, on its training thread.
 
     Leaving a `with` block normally waits for the last save and its archive copy, and raises if either failed.
@@ -62,6 +61,7 @@ class Checkpointer:
         self._config, self._peers = config or CheckpointConfig(), (peers or Peers()).channel(folder=run_dir)
         if self._peers.size != jax.process_count():
             raise InputError("In a job of several processes, give the Checkpointer peers=Peers.of_this_job().")
+        super().__init__("checkpoint-save", self._peers)
         self._store, self._tiers = WorkingStore(run_dir, self._config), tiers.open_tiers(run_dir, self._config)
         self._events = Events(run_dir if self._peers.is_leader else None)
         self._registry: CheckpointRegistry | None = None
@@ -79,26 +79,23 @@ class Checkpointer:
         if archive := next((tier for tier in self._tiers if isinstance(tier, Archive)), None):
             channel = self._peers.channel(_BACKGROUND_TIMEOUT)
             self._archiver = Archiver(archive, self._registry, channel, self._events, self._config.archive.every)
-        self.local: LocalTier | None = None
-        if (local := self._config.local).dir is not None:
-            self.local = LocalTier(
-                run_dir, local, self._registry, self._peers, self._peers.channel(_BACKGROUND_TIMEOUT)
+        self.local: LocalCopies | None = None
+        """Saves to the local tier, if `checkpoint.local.dir` is set."""
+        if self._config.local.dir is not None:
+            channel = self._peers.channel(_BACKGROUND_TIMEOUT)
+            self.local = LocalCopies(
+                run_dir, self._config.local, self._job, self._peers, channel, lambda s: self._leader().note_local(s)
             )
-        self._thread = ThreadPoolExecutor(1, "checkpoint-save")
-        self._in_flight: Future[None] | None = None
         self.newest: StoredStep | None = None
         """The newest step in the run folder that this job has sealed or gone on from."""
-        self.failure: Exception | None = None
-        """Why the last finished save failed."""
-        self.last_save_seconds = 0.0
 
     def restore_latest(self, target: T, accept: Accept = lambda stored, items: None) -> Restored[T] | None:
         """The newest step that verifies, shaped and sharded like `target`. None only if no step was ever sealed."""
         search = Search(self._tiers, self._registry, self._peers, self._events, target, accept, self.local)
         restored = search.newest(ANY_STEP)
         step = restored.step if restored else 0
-        if restored is None or self._config.every == "never":  # Nothing bounds what a fall-back would lose.
-            look = functools.partial(unreachable_step, self._store.root, self.lineage, step, self.local, target)
+        if restored is None or self._config.every == "never":  # A fall-back could then lose any number of steps.
+            look = functools.partial(unreachable_step, self._store.root.path, self.lineage, step, self.local, target)
             if problem := self._peers.from_leader("look for local steps", look):
                 raise NoGoodStepError(f"{problem}\nStart the job as it was, or give that step up with --rewind {step}.")
         if restored is None and (self.lineage.ever_sealed or self.newest):
@@ -166,11 +163,7 @@ class Checkpointer:
         self._events.write("save", step=step, blocked_seconds=time.monotonic() - asked, stalled_seconds=stalled)
         milestone = MILESTONE_ITEM in (items or {}) or is_multiple(step, self._config.keep_every)
         position = (step, _tokens(items or {}))
-        self._in_flight = self._thread.submit(self._finish, save, position, milestone, prune, sound)
-
-    @property
-    def saving(self) -> bool:
-        return self._in_flight is not None and not self._in_flight.done()
+        self._in_background(functools.partial(self._finish, save, position, milestone, prune, sound))
 
     @property
     def state_is_unfit(self) -> bool:
@@ -178,14 +171,12 @@ class Checkpointer:
         return isinstance(self.failure, UNFIT) or (self.local is not None and isinstance(self.local.failure, UNFIT))
 
     def raise_if_unfit(self) -> None:
-        for failure in (self.failure, self.local and self.local.failure):
-            if isinstance(failure, UNFIT):
-                raise failure
+        super().raise_if_unfit()
+        if self.local is not None:
+            self.local.raise_if_unfit()
 
     def join(self) -> None:
-        """Wait until no save is in flight, however the last one ended."""
-        if self._in_flight is not None:
-            self._in_flight.result()
+        super().join()
         if self.local is not None:
             self.local.join()
 
@@ -208,8 +199,7 @@ class Checkpointer:
         """Give the folder up. What is unfinished is left for the next start, as after a crash."""
         if self._archiver is not None:
             self._archiver.cancel()
-        # Alone, a save can always finish. With peers, it may be waiting for one that has died.
-        self._thread.shutdown(wait=self._peers.size == 1)
+        super().close()
         if self.local is not None:
             self.local.close()
         if self._registry is not None:
@@ -299,13 +289,13 @@ class Checkpointer:
         position = (restored.step, _tokens(restored.items)) if restored else (0, 0)
         if self.local is not None:
             self.local.go_on_from(position[0])
-        if restored and restored.tier == LOCAL:
+        if restored and restored.tier == LocalTier.name:
             self.newest, position = self._newest_sealed(restored.step)
         if self._archiver is not None:
             self._archiver.resume(position)
 
     def _newest_sealed(self, step: int) -> tuple[StoredStep | None, tuple[int, int]]:
-        """With its step and tokens, from which the archive's cadence counts."""
+        """The newest sealed step up to a local one, and the (step, tokens) from which the archive's cadence counts."""
         found = self._peers.from_leader(
             "find a seal", lambda: (s := self._leader().newest_sealed(step)) and s.to_json()
         )

@@ -20,8 +20,9 @@ from longstride.trainer.checkpoint.format.lineage import Lineage, Rewind, check_
 from longstride.trainer.checkpoint.format.stored import SEAL_FILE, StoredStep
 from longstride.trainer.checkpoint.policy.retention import resume_order, steps_to_go_back_to, steps_to_prune
 from longstride.trainer.checkpoint.tiers import Archive, Listed, Tier, WorkingStore, read_lineage
-from longstride.trainer.checkpoint.tiers.base import local_steps, was_milestone
+from longstride.trainer.checkpoint.tiers.base import was_milestone
 from longstride.trainer.checkpoint.tiers.outages import Outages
+from longstride.trainer.checkpoint.tiers.working import InRunFolder
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.foreign import Place
 
@@ -46,8 +47,10 @@ class CheckpointRegistry:
         """Names this start of a job."""
         self.may_prune = False
         self.sound: Collection[int] = ()
-        """Both as the last save said."""
-        self._others, self._outages = [tier for tier in tiers if tier.name != self.store.name], Outages()
+        """The last save's `prune` and `sound` arguments."""
+        self._others = [tier for tier in tiers if not isinstance(tier, InRunFolder)]
+        """The tiers that have their own copy of the lineage, and that may be out of reach."""
+        self._outages = Outages()
         self._recording, self._publishing = threading.Lock(), threading.Lock()
         self._published: dict[Tier, Lineage] = {}
         try:
@@ -64,40 +67,37 @@ class CheckpointRegistry:
     def close(self) -> None:
         self._claim.close()
 
-    def choose(self, among: range, tried: Collection[str], with_local: bool = False) -> Listed | None:
+    def choose(self, among: range, tried: Collection[str]) -> Listed | None:
         """The step to restore next. Other tiers are waited for only if the run folder has none to offer."""
 
         def newest(tier: Tier) -> Listed | None:
             steps = tier.steps(self.lineage, among)
             return next((s for s in steps if s.folder.location not in tried and resume_order([s])), None)
 
-        own = newest(self.store)
-        on_hosts = local_steps(self.store.root, self.lineage, among) if with_local else ()
-        local = next((listed for listed in on_hosts if listed.folder.location not in tried), None)
-        needed = own is None and local is None and self.lineage.ever_sealed
-        offers = [self._outages.consult(tier, newest, needed) if tier in self._others else own for tier in self.tiers]
-        best = next(iter(resume_order(filter(None, offers))), None)
-        return local if local and (best is None or local.step > best.step) else best
+        own = {tier: newest(tier) for tier in self.tiers if tier not in self._others}
+        needed = self.lineage.ever_sealed and not any(own.values())
+        offers = [own[tier] if tier in own else self._outages.consult(tier, newest, needed) for tier in self.tiers]
+        return next(iter(resume_order(filter(None, offers))), None)
 
     def newest_verified(self, tier: Tier) -> Listed | None:
         """None also if the tier is out of reach."""
         return self._outages.consult(tier, lambda _: next((s for s in tier.steps(self.lineage) if s.verified), None))
 
     def lineage_of_save(self, step: int) -> Lineage:
-        """What a new step carries: the record as it will be once the step is sealed."""
+        """The lineage to store in a new step: as it will be once that step is sealed."""
         return self.lineage.changed_by(self.start, head=step)
 
     def note_sealed(self, step: int) -> None:
-        """It counts as a change even if a local save has moved the head already, since the step carries one."""
+        """Always counts a change, as `lineage_of_save` did, even if a local save has already moved the head."""
         self._record(lambda lineage: replace(lineage, head=max(lineage.head, step), ever_sealed=True), always=True)
 
     def note_local(self, step: int) -> Lineage:
-        """Return what the local step is to carry."""
+        """Returns the lineage to store in the local step."""
         self._record(lambda lineage: replace(lineage, head=max(lineage.head, step)))
         return self.lineage
 
     def newest_sealed(self, step: int) -> StoredStep | None:
-        """In the run folder, for a job that goes on from this local step. Nothing would ever verify those between."""
+        """The run folder's newest sealed step up to a local one. Unsealed steps between the two are set aside."""
         for listed in self.store.steps(self.lineage, range(step + 1)):
             if listed.verified:
                 return listed.stored
@@ -107,7 +107,7 @@ class CheckpointRegistry:
         return None
 
     def resume_at(self, step: int) -> bool:
-        """Return whether that is a fall-back. It waits for no other tier: they hear of it before any later step."""
+        """Returns whether that is a fall-back. The other tiers are told later, before they get another step."""
         generation = self.lineage.generation
         self._record(lambda lineage: lineage.resumed_at(step))
         return self.lineage.generation > generation
@@ -149,7 +149,7 @@ class CheckpointRegistry:
             _retire_unless_kept(tier, steps[step])
 
     def prune_abandoned(self, archive: Archive, copied: StoredStep) -> None:
-        """Once the archive has a step of the present generation. Without `archive.keep` it keeps everything."""
+        """Deletes abandoned steps once the archive has one of the current generation, if `archive.keep` is set."""
         lineage = self.lineage
         if self.may_prune and archive.keep is not None and copied.generation == lineage.generation:
             for listed in archive.abandoned(lineage):

@@ -4,6 +4,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,12 @@ from longstride.data.base.durable import make_folder
 from longstride.data.base.errors import FaultError, InputError
 from longstride.data.base.storage import Folder
 from longstride.trainer.checkpoint.format import arrays, files, records
-from longstride.trainer.checkpoint.format.device_fingerprints import DeviceFingerprints, fit_to_save, named_arrays
+from longstride.trainer.checkpoint.format.device_fingerprints import (
+    UNFIT,
+    DeviceFingerprints,
+    fit_to_save,
+    named_arrays,
+)
 from longstride.trainer.checkpoint.format.fingerprint import Lanes, add, to_hex
 from longstride.trainer.checkpoint.format.lineage import Lineage
 from longstride.trainer.checkpoint.format.pieces import PieceReader, check_fingerprint, root_cause
@@ -25,7 +31,6 @@ from longstride.trainer.checkpoint.format.stored import (
     ArrayRecord,
     FileTable,
     StoredStep,
-    item_file,
 )
 from longstride.trainer.distributed.peers import Peers
 
@@ -94,9 +99,7 @@ class Save:
         arrays.finish_writing(store)
         for entry in (*store.iterdir(), store):  # TensorStore flushes the array data; Orbax flushes nothing.
             durable.sync(entry)
-        for name, content in self._items.items():
-            self._scratch.write(item_file(name), content)
-        self._scratch.write(MANIFEST_FILE, records.encode(stored.to_json()))
+        stored.write_manifest(self._items)
         if target.names():
             raise FaultError(f"{target} is in the way. Longstride did not write it, and leaves it alone.")
         durable.rename(self._scratch.path, target.path)
@@ -117,6 +120,38 @@ class Save:
             if self.written is not None:
                 durable.rename(target.path, self._scratch.path)
             self._scratch.remove_all()
+
+
+class SaveThread:
+    """Runs the background half of one tier's saves, one save at a time."""
+
+    def __init__(self, name: str, peers: Peers) -> None:
+        self._pool, self._is_alone = ThreadPoolExecutor(1, name), peers.size == 1
+        self._in_flight: Future[None] | None = None
+        self.failure: Exception | None = None
+        """Why the last finished save failed."""
+        self.last_save_seconds = 0.0
+
+    @property
+    def saving(self) -> bool:
+        return self._in_flight is not None and not self._in_flight.done()
+
+    def join(self) -> None:
+        """Wait until no save is in flight, however the last one ended."""
+        if self._in_flight is not None:
+            self._in_flight.result()
+
+    def raise_if_unfit(self) -> None:
+        """Raise if the last save found drifted replicas or non-finite values."""
+        if isinstance(self.failure, UNFIT):
+            raise self.failure
+
+    def close(self) -> None:
+        # In one process a save can always finish. With several, it may be waiting for one that has died.
+        self._pool.shutdown(wait=self._is_alone)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        self._in_flight = self._pool.submit(work)
 
 
 def write_checkpoint(folder: str | Path, tree: Any, items: Mapping[str, Any], step: int = 0) -> StoredStep:

@@ -17,9 +17,8 @@ from longstride.trainer.checkpoint.format.records import DamageError
 from longstride.trainer.checkpoint.format.stored import FILES_FILE, FileTable, StoredStep
 from longstride.trainer.checkpoint.registry import CheckpointRegistry
 from longstride.trainer.checkpoint.restore import restore_tree
-from longstride.trainer.checkpoint.tiers import Tier, WorkingStore
-from longstride.trainer.checkpoint.tiers.base import LOCAL
-from longstride.trainer.checkpoint.tiers.local.copies import LocalTier
+from longstride.trainer.checkpoint.tiers import LocalTier, Tier, WorkingStore
+from longstride.trainer.checkpoint.tiers.local.copies import LOCAL_ITEM, LocalCopies
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Events
 
@@ -53,7 +52,7 @@ class Search(Generic[T]):
         events: Events,
         target: T,
         accept: Accept,
-        local: LocalTier | None = None,
+        local: LocalCopies | None = None,
     ) -> None:
         self._tiers, self._registry, self._peers, self._events = {t.name: t for t in tiers}, registry, peers, events
         self._store = next(tier for tier in tiers if isinstance(tier, WorkingStore))
@@ -63,16 +62,16 @@ class Search(Generic[T]):
 
     def newest(self, steps: range) -> Restored[T] | None:
         while choice := self._peers.from_leader("choose a step to restore", lambda: self._choose(steps)):
-            started = time.monotonic()
-            if restored := self._from_hosts(choice) if choice["tier"] == LOCAL else self._from_storage(choice):
+            started, tier = time.monotonic(), self._tiers[choice["tier"]]
+            restore = self._from_hosts if isinstance(tier, LocalTier) else self._from_storage
+            if restored := restore(tier, choice):
                 self._events.write(
                     "restored", step=restored.step, tier=restored.tier, seconds=time.monotonic() - started
                 )
                 return restored
         return None
 
-    def _from_storage(self, choice: dict[str, Any]) -> Restored[T] | None:
-        tier = self._tiers[choice["tier"]]
+    def _from_storage(self, tier: Tier, choice: dict[str, Any]) -> Restored[T] | None:
         blamed = replace(tier.root, location=choice["location"]), tier
         try:
             stored = _chosen(blamed[0], choice)
@@ -83,23 +82,24 @@ class Search(Generic[T]):
             self._set_aside(choice["step"], *blamed, str(error))
             return None
 
-    def _from_hosts(self, choice: dict[str, Any]) -> Restored[T] | None:
+    def _from_hosts(self, tier: Tier, choice: dict[str, Any]) -> Restored[T] | None:
         assert self._local is not None
+        folder = Folder(choice["location"])
         try:
-            stored = _chosen(Folder(choice["location"]), choice)
+            stored = _chosen(folder, choice)
             items = self._peers.from_leader("read the items", lambda: accepted_items(stored, self._accept))
-            items.pop(LOCAL, None)
-            return Restored(stored.step, self._local.restore(stored, self._target), items, stored, LOCAL)
+            items.pop(LOCAL_ITEM, None)
+            return Restored(stored.step, self._local.restore(stored, self._target), items, stored, tier.name)
         except DamageError as error:
             if self._peers.is_leader:
-                instead = "An older step is used: a local one, or else the run folder's."
+                instead = tier.set_damaged_aside(folder)
                 log.warning("Local step %d cannot be restored. %s %s", choice["step"], error, instead)
             self._events.write("local_step_lost", step=choice["step"], cause=str(error))
             return None
 
     def _choose(self, steps: range) -> dict[str, Any] | None:
         assert self._registry is not None
-        if (listed := self._registry.choose(steps, self._tried, self._local is not None)) is None:
+        if (listed := self._registry.choose(steps, self._tried)) is None:
             return None
         if listed.tier != self._store.name:
             self._tried.add(listed.folder.location)  # In case it is damaged and cannot be set aside.
@@ -107,7 +107,7 @@ class Search(Generic[T]):
         return about | {"problem": listed.problem, "stored": listed.stored and listed.stored.to_json()}
 
     def _fetch(self, source: StoredStep, tier: Tier) -> StoredStep:
-        """Orbax reads only from a file system, and the working store needs the step again anyway."""
+        """Orbax reads only from a file system, and the run folder needs the step again anyway."""
         label = self._peers.from_leader("name the copy", lambda: f"{source.step}-{uuid.uuid4().hex[:8]}")
         scratch, target = self._store.scratch("fetching", label), self._store.checkpoints / source.step
         if self._peers.is_leader:

@@ -25,9 +25,8 @@ from pydantic import TypeAdapter
 from longstride import trainer
 from longstride.data.base import storage
 from longstride.data.corpus.tokenizer import canonical_identity
-from longstride.trainer.checkpoint import archiver, manager
+from longstride.trainer.checkpoint import archiver, save
 from longstride.trainer.checkpoint.format import files
-from longstride.trainer.checkpoint.tiers.local import copies
 from longstride.trainer.distributed import phase_tracker, stop_requests
 from longstride.trainer.parallel.install import check_install
 from support.faulty_storage import Crash
@@ -174,7 +173,7 @@ class Host:
         )
         replace_everywhere(monkeypatch, threading, threads, "longstride.trainer.metrics.")
         replace_everywhere(monkeypatch, time, self.clock, "longstride.trainer.")
-        for module in (manager, copies, archiver):
+        for module in (save, archiver):
             monkeypatch.setattr(module, "ThreadPoolExecutor", lambda *_: Pool(self))
         monkeypatch.setattr(threading, "Timer", lambda *_: idle)
         monkeypatch.setattr(phase_tracker, "Watchdog", lambda *_: idle)

@@ -1,7 +1,7 @@
 """One step's folder: what it says that it holds, and its seal. Imports no JAX."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -83,8 +83,14 @@ class StoredStep:
         _check_names(self.folder, table)
         return {name: (size, checksum) for name, (size, checksum) in table.items()}
 
+    def write_manifest(self, items: Mapping[str, bytes]) -> None:
+        """The items are written first, so a folder that has a manifest has them too."""
+        for name, content in items.items():
+            self.folder.write(item_file(name), content)
+        self.folder.write(MANIFEST_FILE, records.encode(self.to_json()))
+
     def to_json(self) -> dict[str, Any]:
-        """The content of the manifest; with `seal` set, that of the seal, which therefore stands alone."""
+        """The content of the manifest, or with `seal` set that of the seal. A seal can thus be read by itself."""
         return {
             "step": self.step,
             "run_id": self.lineage.run_id,

@@ -14,6 +14,7 @@ from longstride.trainer.checkpoint.tiers.base import (
     read_lineage,
     set_pinned,
 )
+from longstride.trainer.checkpoint.tiers.local.tier import LocalTier
 from longstride.trainer.checkpoint.tiers.working import SET_ASIDE_FOLDER, WorkingStore
 from longstride.trainer.config.checkpoint import CheckpointConfig
 
@@ -23,6 +24,7 @@ __all__ = [
     "SET_ASIDE_FOLDER",
     "Archive",
     "Listed",
+    "LocalTier",
     "Tier",
     "WorkingStore",
     "archive_of",
@@ -34,4 +36,5 @@ __all__ = [
 
 def open_tiers(run_dir: Path, config: CheckpointConfig) -> list[Tier]:
     """Of two copies of a step, the one in the earlier tier is tried first. Nothing is read or written here."""
-    return list(filter(None, [WorkingStore(run_dir, config), archive_of(config)]))
+    local = None if config.local.dir is None else LocalTier(run_dir)
+    return list(filter(None, [WorkingStore(run_dir, config), archive_of(config), local]))

@@ -23,9 +23,7 @@ from longstride.trainer.checkpoint.format.stored import (
 
 ANY_STEP = range(2**63 - 1)
 CHECKPOINTS_FOLDER = "checkpoints"
-LOCAL, LOCAL_FOLDER = "local", "local-steps"
-"""The local tier's name, and where a run folder keeps the manifests of its steps. It is no `Tier`: only a job's hosts
-together can read it."""
+LOCAL_FOLDER = "local-steps"
 _STEP_NAME = re.compile(r"0|[1-9][0-9]*")
 
 
@@ -58,7 +56,7 @@ class Listed:
 class Tier(Protocol):
     """A place that holds steps and a copy of the lineage. Only the leader calls it, and any call may raise.
 
-    Resuming, going back, retention and `checkpoint list` know a tier by this alone. How steps get there is its own.
+    Resuming, going back, retention and `checkpoint list` use only this protocol. It does not cover how steps get there.
     """
 
     name: str
@@ -69,14 +67,14 @@ class Tier(Protocol):
     keep: int | None
     """How many of its newest verified steps stay. None keeps all."""
     keep_every: int | Span
-    """Its multiples stay too, beside the steps that were saved as milestones."""
+    """Steps that are multiples of this are kept too, as are those that were saved as milestones."""
     patience: float
-    """Seconds for which it is tried when the job cannot go on without it."""
+    """How many seconds to keep retrying when the job cannot go on without this tier."""
     is_slow: bool
     """A save does not wait for it: the thread that fills it also prunes it, and sends it the lineage."""
 
     def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
-        """Those that lead to the present, newest first. A step is read only when its turn comes."""
+        """The steps of the run's current history, newest first. Each is read only when the caller reaches it."""
 
     def read_lineage(self, run_id: str) -> Lineage | None: ...
 
@@ -113,7 +111,7 @@ def is_multiple(step: int, keep_every: int | Span) -> bool:
 
 
 def was_milestone(stored: StoredStep) -> bool:
-    """A step from before its seal said so is judged by the config that it was saved with."""
+    """The seals of earlier releases do not record this, so their steps are judged by the config that they hold."""
     if stored.milestone is not None:
         return stored.milestone
     try:
@@ -123,11 +121,6 @@ def was_milestone(stored: StoredStep) -> bool:
         return MILESTONE_ITEM in stored.item_hashes
     except DamageError:
         return True
-
-
-def local_steps(run: Folder, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
-    """Newest first. Whether the hosts still have their pieces shows only at a restore."""
-    return (listed for listed in list_steps(run / LOCAL_FOLDER, LOCAL, among) if listed.belongs_to(lineage))
 
 
 def step_numbers(parent: Folder) -> list[int]:
@@ -147,8 +140,8 @@ def recorded_lineages(run: Folder) -> list[Lineage | None]:
 
 
 def read_lineage(run: Folder) -> Lineage | None:
-    """The lineage in a run's folder of any tier. Each step carries the lineage of its time too. That counts if both
-    copies are lost, or if a step in a run folder is ahead of them, as after a crash in mid-save."""
+    """The lineage in a run's folder of any tier. Each step also stores the lineage as it was at its save. That one is
+    used if both lineage files are lost, or if it is newer than they are, as after a crash in the middle of a save."""
     recorded = most_advanced(filter(None, recorded_lineages(run)))
     carried = [listed.stored for listed in list_steps(run / CHECKPOINTS_FOLDER, "") if listed.stored]
     for name in [] if recorded else [name for name in run.names() if name.startswith(("generation-", LOCAL_FOLDER))]:

@@ -17,6 +17,7 @@ from typing import Literal
 from longstride.data.base import durable
 from longstride.data.base.retry import READ_PATIENCE, retrying
 from longstride.data.base.storage import Folder
+from longstride.data.base.units import Span
 from longstride.trainer.checkpoint.format.lineage import LINEAGE_FILES, Lineage
 from longstride.trainer.checkpoint.format.records import DamageError
 from longstride.trainer.checkpoint.format.stored import PIN_FILE, is_step, read_step
@@ -33,26 +34,15 @@ _LEFTOVER = re.compile(r"\.longstride-(writing|fetching|retired|message)-[\w-]+"
 _STEP_SET_ASIDE = re.compile(r"(?:damaged|abandoned)-(\d+)-[0-9a-f]{8}")
 
 
-class WorkingStore:
-    name, title, patience, is_slow = "working", "run folder", READ_PATIENCE, False
+class InRunFolder:
+    """The part of `Tier` that is common to the tiers that list their steps in the run folder and use its lineage."""
 
-    def __init__(self, run_dir: Path, config: CheckpointConfig | None = None) -> None:
-        config = config or CheckpointConfig()
+    patience, is_slow = READ_PATIENCE, False
+    keep: int | None = None
+    keep_every: int | Span = 0
+
+    def __init__(self, run_dir: Path) -> None:
         self.root = Folder(str(run_dir))
-        self.checkpoints = self.root / CHECKPOINTS_FOLDER
-        self.keep: int | None = config.keep
-        self.keep_every = config.keep_every
-
-    def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
-        return (listed for listed in self.all_steps(among) if listed.belongs_to(lineage))
-
-    def all_steps(self, among: range = ANY_STEP) -> list[Listed]:
-        """Abandoned ones and other runs' too."""
-
-        def look() -> list[Listed]:
-            return list(base.list_steps(self.checkpoints, self.name, among, is_whole=True))
-
-        return retrying(f"Listing {self.checkpoints}", look, patience=READ_PATIENCE)
 
     def read_lineage(self, run_id: str = "") -> Lineage | None:
         return retrying(f"Reading {self.root}", lambda: base.read_lineage(self.root), patience=READ_PATIENCE)
@@ -62,6 +52,26 @@ class WorkingStore:
 
     def find_run(self, run_dir: str) -> Lineage | None:
         return self.read_lineage()
+
+
+class WorkingStore(InRunFolder):
+    name, title = "working", "run folder"
+
+    def __init__(self, run_dir: Path, config: CheckpointConfig | None = None) -> None:
+        super().__init__(run_dir)
+        config = config or CheckpointConfig()
+        self.checkpoints, self.keep, self.keep_every = self.root / CHECKPOINTS_FOLDER, config.keep, config.keep_every
+
+    def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
+        return (listed for listed in self.all_steps(among) if listed.belongs_to(lineage))
+
+    def all_steps(self, among: range = ANY_STEP) -> list[Listed]:
+        """Including abandoned steps, and those of other runs."""
+
+        def look() -> list[Listed]:
+            return list(base.list_steps(self.checkpoints, self.name, among, is_whole=True))
+
+        return retrying(f"Listing {self.checkpoints}", look, patience=READ_PATIENCE)
 
     def set_damaged_aside(self, folder: Folder) -> str:
         return f"It was moved to {self.set_aside(folder, 'damaged')}."
@@ -96,7 +106,7 @@ class WorkingStore:
         return retrying(f"Reading {self.root}", lambda: base.recorded_lineages(self.root), patience=READ_PATIENCE)
 
     def shows_progress(self) -> bool:
-        """Whether a job has saved here, by any sign but a lineage that can be read."""
+        """Whether there is any sign that a job has saved here. For a folder whose lineage cannot be read."""
         if any(map(self.root.has, (*LINEAGE_FILES, SET_ASIDE_FOLDER))):
             return True
         return any(event["event"] == "sealed" for event in read_events(self.root.path))

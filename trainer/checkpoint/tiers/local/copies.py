@@ -1,14 +1,11 @@
-"""The life of a local step. The hosts keep its pieces. The run folder keeps its manifest and items, in
-`RUN/local-steps/<step>`, and these are written last: so a step that is listed there was once complete."""
+"""Saves a step to the local tier and restores it, on all of a job's hosts together."""
 
-import contextlib
 import functools
 import logging
 import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +14,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from longstride.data.base import durable
-from longstride.data.base.storage import Folder
 from longstride.data.base.units import format_seconds
 from longstride.trainer.checkpoint.format import records
 from longstride.trainer.checkpoint.format.device_fingerprints import (
-    UNFIT,
     DeviceFingerprints,
     Findings,
     fit_to_save,
@@ -29,13 +24,13 @@ from longstride.trainer.checkpoint.format.device_fingerprints import (
 )
 from longstride.trainer.checkpoint.format.lineage import Lineage
 from longstride.trainer.checkpoint.format.records import DamageError
-from longstride.trainer.checkpoint.format.stored import MANIFEST_FILE, ArrayRecord, StoredStep, item_file
-from longstride.trainer.checkpoint.registry import CheckpointRegistry
+from longstride.trainer.checkpoint.format.stored import ArrayRecord, StoredStep
 from longstride.trainer.checkpoint.restore import abstract, check_restored
-from longstride.trainer.checkpoint.tiers.base import LOCAL, LOCAL_FOLDER, local_steps, step_numbers
+from longstride.trainer.checkpoint.save import SaveThread
 from longstride.trainer.checkpoint.tiers.local import transfer
 from longstride.trainer.checkpoint.tiers.local.folder import HostFolder
 from longstride.trainer.checkpoint.tiers.local.placement import Keepers, Transfer, choose_keepers, plan_transfers
+from longstride.trainer.checkpoint.tiers.local.tier import LocalTier
 from longstride.trainer.config.checkpoint import LocalConfig
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.rank_info import host_name
@@ -43,51 +38,48 @@ from longstride.trainer.metrics.events import Events, read_events
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+LOCAL_ITEM = "local"
+"""Names the save on the hosts, and records the mesh and the set-up that a job needs to restore it."""
 
 
-class LocalTier:
+class LocalCopies(SaveThread):
     """Every process makes the same calls in the same order, on its training thread. A host holds two steps at most."""
 
     def __init__(
-        self, run_dir: Path, config: LocalConfig, registry: CheckpointRegistry | None, peers: Peers, background: Peers
+        self,
+        run_dir: Path,
+        config: LocalConfig,
+        job: str,
+        peers: Peers,
+        background: Peers,
+        note_saved: Callable[[int], Lineage],
     ) -> None:
+        """`job` names this start of a job. The leader calls `note_saved` to record a step in the lineage."""
         assert config.dir is not None
-        self._registry, self._peers, self._background = registry, peers, background
-        self._manifests, self._events = Folder(str(run_dir / LOCAL_FOLDER)), Events(run_dir if registry else None)
+        super().__init__("checkpoint-local", peers)
+        self._job, self._peers, self._background, self._note_saved = job, peers, background, note_saved
+        self._tier, self._events = LocalTier(run_dir), Events(run_dir if peers.is_leader else None)
         self._set_up = {"dir": config.dir, "processes": peers.size, "run folder": str(run_dir)}
         host = host_name(os.environ)
-        self._job, self._hosts = peers.decide("name the hosts", lambda: host, self._number_hosts)
+        self._hosts = peers.decide("name the hosts", lambda: host, _number_hosts)
         self._folder = HostFolder(config.dir, run_dir, host, self._hosts[: peers.rank].count(self._hosts[peers.rank]))
         self.copies = min(config.copies, len(set(self._hosts)))
         if self.copies < config.copies and peers.is_leader:
             log.warning("checkpoint.local.copies is %d, but the job has hosts for only %d.", config.copies, self.copies)
         self._keepers = functools.cache(self._choose_keepers)
-        self._thread, self._saves = ThreadPoolExecutor(1, "checkpoint-local"), 0
-        self._in_flight: Future[None] | None = None
         self._newest: tuple[int, str] | None = None
         """The step and the name of the newest save that this job has completed or restored."""
-        self._told_of_waiting = False
-        self.failure: Exception | None = None
-        self.last_save_seconds = 0.0
+        self._saves, self._told_of_waiting = 0, False
 
     @property
     def has_a_step(self) -> bool:
         return self._newest is not None
 
-    @property
-    def saving(self) -> bool:
-        return self._in_flight is not None and not self._in_flight.done()
-
-    def join(self) -> None:
-        if self._in_flight is not None:
-            self._in_flight.result()
-
     def save(self, step: int, tree: Any, items: Mapping[str, Any]) -> None:
         """Like `Checkpointer.save`, beside which it may run. The arrays must all be on one mesh."""
         asked = time.monotonic()
         self.join()
-        if isinstance(self.failure, UNFIT):
-            raise self.failure
+        self.raise_if_unfit()
         started, state, self._saves = time.monotonic(), named_arrays(tree), self._saves + 1
         if started - asked > 0.05 and self._peers.is_leader and not self._told_of_waiting:
             self._told_of_waiting, waited = True, format_seconds(started - asked)
@@ -100,7 +92,7 @@ class LocalTier:
         def describe(agreed: dict[str, str]) -> None:
             arrays = {key: ArrayRecord(like.shape, like.dtype.name, agreed[key]) for key, like in shapes.items()}
             about = {"save": name, "layout": transfer.layout_of(shapes), **self._set_up}
-            self._describe(step, arrays, {**items, LOCAL: about})
+            self._describe(step, arrays, {**items, LOCAL_ITEM: about})
             times = {"blocked_seconds": blocked, "seconds": time.monotonic() - started}
             self._events.write("saved_locally", step=step, bytes=size, copies=self.copies, **times)
 
@@ -118,15 +110,13 @@ class LocalTier:
             pieces.clear()
             self.last_save_seconds = time.monotonic() - started
 
-        self._in_flight = self._thread.submit(finish)
+        self._in_background(finish)
 
     def restore(self, stored: StoredStep, target: T) -> T:
         """Give each host the pieces that it lacks, and check the whole on the devices. Or raise DamageError."""
         wanted = {name: abstract(leaf) for name, leaf in named_arrays(target).items()}
-        about, mesh = (
-            self._peers.from_leader("name the local save", lambda: stored.item(LOCAL)),
-            transfer.mesh_of(wanted),
-        )
+        about = self._peers.from_leader("name the local save", lambda: stored.item(LOCAL_ITEM))
+        mesh = transfer.mesh_of(wanted)
         if about["layout"] != transfer.layout_of(wanted):
             raise DamageError("It was saved on another mesh.")
         if not re.fullmatch(r"[\w-]+", about["save"]):
@@ -142,13 +132,13 @@ class LocalTier:
         check_restored(stored, restored, self._peers)
         self._newest = stored.step, about["save"]
         if received:
-            self._in_flight = self._thread.submit(self._mend, about["save"], received)
+            self._in_background(functools.partial(self._mend, about["save"], received))
         tree: T = jax.tree.unflatten(jax.tree.structure(target), list(restored.values()))
         return tree
 
     def obstacle(self, stored: StoredStep, target: Any) -> str | None:
-        """What in this job's own set-up keeps it from a local step."""
-        about, wanted = stored.item(LOCAL), {name: abstract(leaf) for name, leaf in named_arrays(target).items()}
+        """Why this job's set-up keeps it from restoring a local step, if it does."""
+        about, wanted = stored.item(LOCAL_ITEM), {name: abstract(leaf) for name, leaf in named_arrays(target).items()}
         if about["layout"] != transfer.layout_of(wanted):
             return "it was saved on another mesh"
         changed = [key for key, value in self._set_up.items() if about.get(key, value) != value]
@@ -166,31 +156,20 @@ class LocalTier:
         self._forget(lambda _: True)
         self._folder.remove()
 
-    def close(self) -> None:
-        self._thread.shutdown(wait=self._peers.size == 1)
-
-    def _number_hosts(self, names: list[str]) -> tuple[str, list[int]]:
-        assert self._registry is not None
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        return self._registry.start, [numbers[name] for name in names]
-
     def _choose_keepers(self, mesh: Mesh) -> Keepers:
         return choose_keepers([self._hosts[device.process_index] for device in mesh.devices.flat], self.copies)
 
     def _describe(self, step: int, arrays: dict[str, ArrayRecord], items: Mapping[str, Any]) -> None:
-        """The lineage hears first: so a start that cannot have this step knows that it falls back."""
-        assert self._registry is not None
-        folder, lineage = self._manifests / step, self._registry.note_local(step)
+        """The lineage records the step first, so that a start that cannot restore it knows that it falls back."""
+        lineage = self._note_saved(step)
         contents = {name: durable.json_bytes(item) for name, item in items.items()}
-        for name, content in contents.items():
-            folder.write(item_file(name), content)
         hashes = {name: records.sha256(content) for name, content in contents.items()}
-        folder.write(MANIFEST_FILE, records.encode(StoredStep(folder, step, lineage, arrays, hashes).to_json()))
+        StoredStep(self._tier.manifests / step, step, lineage, arrays, hashes).write_manifest(contents)
 
     def _failed(self, step: int, error: Exception) -> None:
         if self._peers.is_leader and self.failure is None:
             log.error("Step %d was not saved locally; further failures in a row are only events: %s", step, error)
-        self._events.write("save_failed", step=step, tier=LOCAL, cause=str(error))
+        self._events.write("save_failed", step=step, tier=self._tier.name, cause=str(error))
         self.failure = error
         self._keep_only(self._newest)
 
@@ -198,7 +177,7 @@ class LocalTier:
         for rank, (_, problems) in enumerate(ranks):
             for problem in problems:
                 log.warning("A local copy of step %d on rank %d is damaged: %s", stored.step, rank, problem)
-                self._events.write("damaged", step=stored.step, tier=LOCAL, cause=f"Rank {rank}: {problem}")
+                self._events.write("damaged", step=stored.step, tier=self._tier.name, cause=f"Rank {rank}: {problem}")
         owners, held = [device.process_index for device in mesh.devices.flat], [set(pieces) for pieces, _ in ranks]
         if lost := set(range(mesh.size)).difference(*held):
             raise DamageError(f"No host has an intact copy of what rank {owners[min(lost)]} held.")
@@ -224,22 +203,25 @@ class LocalTier:
         self._folder.keep_only(name)
 
     def _forget(self, is_obsolete: Callable[[int], bool]) -> None:
-        with contextlib.suppress(OSError):  # The lineage alone decides which steps count.
-            for step in filter(is_obsolete, step_numbers(self._manifests) if self._peers.is_leader else []):
-                (self._manifests / step).path.joinpath(MANIFEST_FILE).unlink(missing_ok=True)
-                (self._manifests / step).remove_all()
+        if self._peers.is_leader:
+            self._tier.retire_where(is_obsolete)
 
 
-def unreachable_step(run: Folder, lineage: Lineage, after: int, tier: LocalTier | None, target: Any) -> str | None:
-    """Describes a later local step that may well be intact, and that only the way this job was started rules out."""
-    listed = next((each for each in local_steps(run, lineage) if each.stored and each.step > after), None)
+def _number_hosts(names: list[str]) -> list[int]:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return [numbers[name] for name in names]
+
+
+def unreachable_step(run: Path, lineage: Lineage, after: int, copies: LocalCopies | None, target: Any) -> str | None:
+    """Describes a later local step that may be intact, and that this job cannot use only because of its own set-up."""
+    listed = next((each for each in LocalTier(run).steps(lineage) if each.stored and each.step > after), None)
     if listed is None or listed.stored is None:
         return None
-    turns = [event["event"] for event in read_events(run.path) if event["event"] in ("start", "replicas_dropped")]
+    turns = [event["event"] for event in read_events(run) if event["event"] in ("start", "replicas_dropped")]
     if turns[-1:] == ["replicas_dropped"]:  # The supervisor has lost hosts, and cannot start the job as it was.
         return None
     try:
-        obstacle = tier.obstacle(listed.stored, target) if tier else "checkpoint.local.dir is not set"
+        obstacle = copies.obstacle(listed.stored, target) if copies else "checkpoint.local.dir is not set"
     except DamageError:
         return None
     return obstacle and f"The run has reached local step {listed.step}, which this job cannot use: {obstacle}."
