@@ -1,4 +1,7 @@
-"""A checksum on each entry of JAX's compilation cache. Under zstd JAX has none, and would run a damaged program."""
+"""A checksum on each entry of JAX's compilation cache. With zstd JAX has none, and would run a damaged program.
+
+This patches JAX's private `_get_cache`. `test_patched_jax.py` fails when JAX changes it.
+"""
 
 import functools
 import hashlib

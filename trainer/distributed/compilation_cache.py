@@ -1,9 +1,12 @@
 """JAX's persistent compilation cache, which the ranks of a job either all hit or all miss.
 
-On GPUs only rank 0 writes the cache, and each rank looks a program up for itself. One that misses compiles, and XLA
-then waits for every rank's share of the autotuning, which a rank that hit never sends. Turning that exchange off is no
-cure: ranks that tune alone may choose different kernels, and then order their collectives differently.
-For the same exchange, all ranks must compile the programs that they share in the same order.
+On GPUs only rank 0 writes the cache, and each rank looks a program up for itself. A rank that misses compiles, and XLA
+then waits for every rank's share of the autotuning, which a rank that hit never sends. So the ranks vote after each
+look-up, and they compile the programs that they share in the same order. Turning shared autotuning off is no cure:
+ranks that tune alone may choose different kernels, and then order their collectives differently.
+
+JAX has no hook for either, so this patches `_cache_read` and `compile_or_get_cached` in its compiler.
+`test_patched_jax.py` fails when JAX changes them.
 """
 
 import contextlib
@@ -18,7 +21,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from jax._src import compilation_cache, compiler
+from jax._src import compiler
 
 from longstride.trainer.config import Config
 from longstride.trainer.distributed.checked_cache import check_cached_programs
@@ -32,16 +35,16 @@ T = TypeVar("T")
 def enable_compilation_cache(config: Config, peers: Peers) -> None:
     """Keep compiled programs between starts. Call it on every rank, before the first compilation."""
     wanted = config.xla.compilation_cache and jax.config.values["jax_enable_compilation_cache"]
-    if not peers.decide("turning the compilation cache on", lambda: wanted, all):
+    # Each CPU process has its own key for a program, and JAX writes only rank 0's, so the ranks could never all hit.
+    can_hit = peers.size == 1 or jax.default_backend() != "cpu"
+    if not peers.decide("turning the compilation cache on", lambda: wanted and can_hit, all):
         jax.config.update("jax_enable_compilation_cache", False)
         return
     check_cached_programs()
-    if own_keys := peers.size > 1 and jax.default_backend() == "cpu":  # Each CPU process has a key of its own.
-        vars(compiler)["_cache_write"] = _write_on_any_rank
     if is_supervised():  # The many small programs of a restore add up.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if peers.size > 1:
-        _hit_or_miss_together(peers.channel(), own_keys)
+        _hit_or_miss_together(peers.channel())
     if config.xla.cache_dir is None and os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         return
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -60,8 +63,8 @@ def enable_compilation_cache(config: Config, peers: Peers) -> None:
 def compiling_first(
     compile: Callable[[], T], waiting: Callable[[], contextlib.AbstractContextManager[None]]
 ) -> Iterator[Future[T]]:
-    """Runs `compile` in another thread during the block. So that the order is the same on all ranks, any other
-    program for several processes waits for it. The block's thread does that within `waiting`, exactly once."""
+    """Runs `compile` in another thread during the block. Any other program that spans processes waits for it, so
+    that all ranks compile in the same order. The block's thread waits exactly once, inside the `waiting` context."""
     usual, owner, pool = compiler.compile_or_get_cached, threading.current_thread(), ThreadPoolExecutor(1, "compile")
     future = pool.submit(compile)
     pool.shutdown(wait=False)
@@ -84,16 +87,7 @@ def compiling_first(
         vars(compiler)["compile_or_get_cached"] = usual
 
 
-def _write_on_any_rank(key: str, seconds: float, name: str, backend: Any, executable: Any, callbacks: Any = ()) -> None:
-    if callbacks:  # Only a JAX that cannot load a program's host callbacks again passes them. The program would crash.
-        return
-    try:
-        compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
-    except (OSError, RuntimeError) as error:
-        log.warning(f"The compiled program {name} cannot be kept: {error}")
-
-
-def _hit_or_miss_together(peers: Peers, own_keys: bool) -> None:
+def _hit_or_miss_together(peers: Peers) -> None:
     """Put a vote after each look-up, so that a file that is lost, torn or late on one host is a miss for all."""
     read, one_thread = inspect.unwrap(compiler._cache_read), threading.Lock()
 
@@ -103,7 +97,7 @@ def _hit_or_miss_together(peers: Peers, own_keys: bool) -> None:
         if 1 < ranks < peers.size:  # The other ranks would not come to the vote.
             return None, None
         executable, seconds = read(name, key, options, backend, devices, *more)
-        mine = None if executable is None else name if own_keys else key
+        mine = None if executable is None else key
         with one_thread:
             hit = ranks == 1 or peers.decide(f"looking {name} up in the compilation cache", lambda: mine, _all_hit)
         return (executable, seconds) if hit else (None, None)

@@ -18,12 +18,15 @@ from support.runs import Ranks, steps, tiny_config
 AS_ON_GPUS = [sys.executable, "-P", Path(support.__file__).with_name("cache_rank.py")]
 
 
-@pytest.mark.parametrize(("processes", "wanted", "used"), [(1, True, True), (2, True, True), (1, False, False)])
-def test_the_cache_is_used_where_it_is_wanted(monkeypatch, tmp_path, processes, wanted, used):
+@pytest.mark.parametrize(
+    ("processes", "backend", "wanted", "used"),
+    [(1, "cpu", True, True), (2, "gpu", True, True), (2, "cpu", True, False), (1, "cpu", False, False)],
+)
+def test_the_cache_is_used_where_it_is_wanted_and_can_hit(monkeypatch, tmp_path, processes, backend, wanted, used):
     updates, peers = {}, Peers(size=processes)
     monkeypatch.setattr(peers, "decide", Peers().decide)
-    for hook in ("_cache_read", "_cache_write"):  # So that they are put back.
-        monkeypatch.setattr(compiler, hook, getattr(compiler, hook))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr(compiler, "_cache_read", compiler._cache_read)  # So that it is put back.
     monkeypatch.setattr(jax.config, "update", updates.__setitem__)
     config = with_overrides(Config(), [f"xla.compilation_cache={wanted}", f"xla.cache_dir={tmp_path}"])
     enable_compilation_cache(config, peers)
@@ -58,28 +61,7 @@ def test_ranks_that_resume_compile_in_the_same_order(tmp_path):
     assert first == second and len(first) > 5
 
 
-CALLS_BACK = """
-import sys, jax, numpy as np
-from longstride.trainer.config.loader import load_config
-from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
-from longstride.trainer.distributed.join import joined
-
-config = load_config("smoke", sys.argv[1:])
-with joined(config) as peers:
-    enable_compilation_cache(config, peers)
-    print("From the host:", jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(np.float32(7)), flush=True)
-"""
-
-
-def test_a_program_that_calls_back_into_python_runs_again_at_the_next_start(tmp_path):
-    """As a user's model with `jax.debug.print` does."""
-    command = [sys.executable, "-P", "-c", CALLS_BACK]
-    for _ in range(2):
-        output = Ranks(2, f"xla.cache_dir={tmp_path}/cache", logs=tmp_path, command=command).expect(0).err
-        assert output.count("From the host: -7.0") == 2
-
-
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_a_job_restarts_although_only_the_first_host_has_a_cache(tmp_path):
     own_cache = ["sh", "-c", f'JAX_COMPILATION_CACHE_DIR={tmp_path}/host-$LONGSTRIDE_RANK exec "$@"', "sh"]
     command = [*own_cache, "env", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0", *AS_ON_GPUS]

@@ -12,7 +12,7 @@ from support.commands import child_environment
 BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "control_plane.py"
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 def test_a_start_a_restore_and_a_save_cost_each_rank_the_same_however_many_there_are():
     command = [sys.executable, BENCHMARK, "--ranks", "16", "64", "--shards", "1000", "--archived", "200"]
     done = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=600)
