@@ -18,7 +18,7 @@ from longstride.data.base.redaction import redact
 from longstride.data.base.storage import Folder, nearest_existing
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
-from longstride.tools.remote_command import interruptible
+from longstride.tools.launch.dispatch import interruptible
 from longstride.trainer.checkpoint.format.records import DamageError
 from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.locate import list_checkpoints, locate
@@ -274,8 +274,8 @@ def compare_metrics(ours: Sequence[Record], control: Sequence[Record], tolerance
 
 def with_spare(cluster: Cluster) -> Cluster:
     """Replaces the last host with a spare. On one machine, the spare is only another name."""
-    spares = ("local-spare",) if cluster.is_local and len(cluster.hosts) > 1 else cluster.spares
-    if not spares and not cluster.is_local:
+    spares = ("local-spare",) if cluster.backend.is_local and len(cluster.hosts) > 1 else cluster.spares
+    if not spares and not cluster.backend.is_local:
         log.warning("There is no spare, so the drill only empties the last host's cache.")
     return replace(cluster, hosts=(*cluster.hosts[:-1], spares[0])) if spares else cluster
 

@@ -16,7 +16,7 @@ from longstride.tools.checks.model import check_documents, check_fit, check_futu
 from longstride.tools.checks.resume import check_resume
 from longstride.tools.checks.subject import ROWS, Subject
 from longstride.tools.checks.verdict import Verdict
-from longstride.tools.remote_command import new_scratch_folder
+from longstride.tools.launch.dispatch import new_scratch_folder
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
 from longstride.trainer.distributed.peers import Peers

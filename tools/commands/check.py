@@ -1,15 +1,14 @@
 """`longstride check`."""
 
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 from longstride.data.base.errors import Exit
 from longstride.tools.console import ConfigArgument, JsonOption, OverridesArgument, app, print_json, print_table
+from longstride.tools.launch.dispatch import HandBackOption, gather_report, interruptible
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
-from longstride.tools.remote_command import HandBackOption, interruptible, send
-from longstride.trainer.metrics.events import append_record
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
 
@@ -30,28 +29,22 @@ def check(
 ) -> None:
     """Test the model, the data and resuming, before a run. Exits 1 if a check fails. The run folder is not touched."""
     from longstride.tools.checks.config import beside_the_run, for_checking
-    from longstride.trainer.distributed.join import joined
-    from longstride.trainer.parallel.setup import prepare_process
+    from longstride.trainer.distributed.peers import Peers
     from longstride.trainer.run.vocabulary import load_run_config
 
     loaded = for_checking(load_run_config(config, overrides or ()))
-    if options.given:
-        report = send(options, ["check"], loaded, [f"--fit-steps={fit_steps}"], scratch or beside_the_run(loaded))
-        _conclude(report, as_json)
-    if report_file:
-        scratch = report_file.parent  # Which the sender removes, even if the ranks are killed.
-    prepare_process(loaded)
-    with interruptible(), joined(loaded) as peers:
+
+    def work(peers: Peers) -> dict[str, Any]:
         from longstride.tools.checks.suite import run_checks
 
-        report = run_checks(loaded, peers, fit_steps=fit_steps, scratch=scratch)
-    if peers.is_leader and report_file:
-        append_record(report_file, report)
-    elif peers.is_leader:
-        _conclude(report, as_json)
+        # The sender removes the report's folder, even if the ranks are killed.
+        return run_checks(loaded, peers, fit_steps=fit_steps, scratch=report_file.parent if report_file else scratch)
 
-
-def _conclude(report: dict[str, Any], as_json: bool) -> NoReturn:
+    with interruptible():
+        command = ["check", f"--fit-steps={fit_steps}"]
+        report = gather_report(work, loaded, options, command, report_file, scratch or beside_the_run(loaded))
+    if report is None:
+        return
     if as_json:
         print_json(report)
     else:

@@ -13,7 +13,9 @@ from longstride.data.base.errors import CheckFailedError, InputError
 from longstride.data.base.redaction import redact_values
 from longstride.tools.console import ConfigArgument, JsonOption, OverridesArgument, app, print_json, print_table
 from longstride.tools.doctor.findings import DoctorRequest, Finding
+from longstride.tools.launch.dispatch import HandBackOption
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
+from longstride.trainer.metrics.events import append_record
 
 _MAX_SECONDS = 600
 
@@ -27,11 +29,12 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Check the hosts, and leave out the storage test.")] = False,
     as_json: JsonOption = False,
     dispatched: Annotated[str | None, typer.Option("--visit", hidden=True)] = None,
+    report_file: HandBackOption = None,
     *,
     options: LaunchOptions,
 ) -> None:
     """Test a cluster and its storage against the run's plan, before paying for the run."""
-    from longstride.tools.doctor.dispatch import dispatch, hand_back
+    from longstride.tools.doctor.on_cluster import examine_cluster
     from longstride.trainer.distributed.gpus import visible_gpus
     from longstride.trainer.distributed.rank_info import find_rank_info
     from longstride.trainer.parallel.install import check_install
@@ -48,7 +51,7 @@ def doctor(
     launches = options.given or (is_alone and expects_gpu() and visible_gpus(os.environ) > 1)
     with _interrupted_once():
         if launches:
-            findings = dispatch(config, request, options)
+            findings = examine_cluster(config, request, options)
         else:
             prepare_process(config)
             check_install(needs_plugin=expects_gpu())
@@ -59,10 +62,11 @@ def doctor(
     findings = [Finding(**redact_values(asdict(finding))) for finding in findings]
     failed = [finding for finding in findings if finding.status == "failed"]
     if launches or find_rank_info(os.environ).rank == 0:
-        if dispatched:
-            hand_back(config, request, findings)
+        report = {"passed": not failed, "checks": [asdict(finding) for finding in findings]}
+        if report_file:
+            append_record(report_file, report)
         elif as_json:
-            print_json({"passed": not failed, "checks": [asdict(finding) for finding in findings]})
+            print_json(report)
         else:
             _print(findings, passed=not failed)
     if failed:

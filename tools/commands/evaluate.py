@@ -14,9 +14,8 @@ from longstride.tools.console import (
     print_table,
     printable,
 )
+from longstride.tools.launch.dispatch import HandBackOption, ResolvedConfigOption, gather_report
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
-from longstride.tools.remote_command import HandBackOption, send
-from longstride.trainer.metrics.events import append_record
 
 SetsOption = Annotated[
     list[str] | None,
@@ -41,7 +40,7 @@ def evaluate(
     tasks: TasksOption = None,
     against: AgainstOption = None,
     as_json: JsonOption = False,
-    resolved: Annotated[Path | None, typer.Option("--resolved-config", hidden=True)] = None,
+    resolved: ResolvedConfigOption = None,
     report_file: HandBackOption = None,
     *,
     options: LaunchOptions,
@@ -49,28 +48,23 @@ def evaluate(
     """Measure a checkpoint's loss on each validation set and its accuracy on each task. The run is only read."""
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.config.loader import load_config
-    from longstride.trainer.distributed.join import joined
+    from longstride.trainer.distributed.peers import Peers
     from longstride.trainer.evaluation.request import evaluation_config, reference_result
     from longstride.trainer.evaluation.results import differences
-    from longstride.trainer.parallel.setup import prepare_process
 
     stored = locate(checkpoint)
     config = load_config(resolved) if resolved else evaluation_config(stored, sets or (), overrides or (), tasks or ())
     reference = reference_result(stored, against)
-    if options.given:
-        record = send(options, ["eval", checkpoint, "--resolved-config"], config, [], Path.cwd())
-    else:
-        prepare_process(config)
-        with joined(config) as peers:
-            from longstride.trainer.evaluation.checkpoint import evaluate_checkpoint
 
-            record = evaluate_checkpoint(stored, config, peers)
-        if not peers.is_leader:
-            return
+    def work(peers: Peers) -> dict[str, Any]:
+        from longstride.trainer.evaluation.checkpoint import evaluate_checkpoint
+
+        return evaluate_checkpoint(stored, config, peers)
+
+    if (record := gather_report(work, config, options, ["eval", checkpoint, "--resolved-config"], report_file)) is None:
+        return
     record["not_comparable"] = differences(reference, record) if reference else []
-    if report_file:
-        append_record(report_file, record)
-    elif as_json:
+    if as_json:
         print_json(record)
     else:
         _print(record, str(against or "the run's own results"))

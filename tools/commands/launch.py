@@ -27,9 +27,9 @@ def launch(
     options: LaunchOptions,
 ) -> None:
     """Train on several processes, and keep the run alive: on this machine, over ssh or under Slurm."""
-    from longstride.tools.launch import slurm
+    from longstride.tools.launch.backends.slurm import commands as slurm
+    from longstride.tools.launch.backends.slurm.handover import hand_over, take_over
     from longstride.tools.launch.cluster import open_cluster, read_variables
-    from longstride.tools.launch.handover import hand_over, take_over
     from longstride.tools.launch.logs import LOGS, make_logs
     from longstride.tools.launch.supervisor import Supervisor
     from longstride.trainer.run.alerts import Alerts

@@ -10,9 +10,8 @@ import typer
 
 from longstride.data.base.errors import InputError
 from longstride.tools.console import JsonOption, OverridesArgument, RunArgument, app, print_json, printable
+from longstride.tools.launch.dispatch import HandBackOption, ResolvedConfigOption, gather_report
 from longstride.tools.launch.options import LaunchOptions, with_launch_options
-from longstride.tools.remote_command import HandBackOption, send
-from longstride.trainer.metrics.events import append_record
 
 
 @app.command()
@@ -22,7 +21,7 @@ def replay(
     steps: Annotated[str, typer.Option(metavar="A:B", help="The first and the last step to compare.")],
     overrides: OverridesArgument = None,
     as_json: JsonOption = False,
-    resolved: Annotated[Path | None, typer.Option("--resolved-config", hidden=True)] = None,
+    resolved: ResolvedConfigOption = None,
     report_file: HandBackOption = None,
     *,
     options: LaunchOptions,
@@ -30,9 +29,8 @@ def replay(
     """Run steps again from the checkpoint before them, and compare every bit. Exits 1 if they differ."""
     from longstride.trainer.config.loader import load_config
     from longstride.trainer.distributed.gpus import visible_gpus
-    from longstride.trainer.distributed.join import joined
+    from longstride.trainer.distributed.peers import Peers
     from longstride.trainer.distributed.rank_info import find_rank_info
-    from longstride.trainer.parallel.setup import prepare_process
     from longstride.trainer.replay.recorded import Recorded
 
     recorded = Recorded.read(Path(run).expanduser().absolute(), _stretch(steps))
@@ -47,19 +45,14 @@ def replay(
         options = LaunchOptions(processes=processes, devices_per_process=each)
     elif options.given and start and not on_cpu and not has_layout:
         options = replace(options, devices_per_process=each)
-    if options.given:
-        command = ["replay", str(recorded.run_dir), f"--steps={steps}", "--resolved-config"]
-        result = send(options, command, config, [], Path.cwd())
-    else:
-        prepare_process(config)
-        with joined(config) as peers:
-            from longstride.trainer.replay.stretch import replay_stretch
 
-            result = replay_stretch(recorded, config, peers)
-        if not peers.is_leader:
-            return
-    if report_file:
-        append_record(report_file, result)
+    def work(peers: Peers) -> dict[str, Any]:
+        from longstride.trainer.replay.stretch import replay_stretch
+
+        return replay_stretch(recorded, config, peers)
+
+    command = ["replay", str(recorded.run_dir), f"--steps={steps}", "--resolved-config"]
+    if (result := gather_report(work, config, options, command, report_file)) is None:
         return
     print_json(result) if as_json else print(printable(_summary(result)))
     raise typer.Exit(0 if result["identical"] else 1)

@@ -13,10 +13,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from longstride.tools.launch import wire
 from longstride.tools.launch.standby import STANDBY_VARIABLE
+from longstride.tools.launch.verdict import Stuck
 from longstride.tools.launch.worker import Worker
 from longstride.trainer.distributed.gpus import pci_addresses, visible_gpus
 from longstride.trainer.distributed.heartbeat import KEPT_SUFFIX, STACKS_SIGNAL
@@ -29,13 +29,13 @@ _STACKS_SECONDS = 3.0
 _REAP_SECONDS = 120.0
 """A killed process may take long to give back pinned memory, and until then it holds its GPUs."""
 _MISSED_TIMEOUTS = 4
-"""The supervisor's silence is borne for this many heartbeat timeouts."""
+"""The agent leaves once the supervisor has been silent for this many heartbeat timeouts."""
 
 
 class Agent:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._inbox = scratch, wire.Inbox(sys.stdin.fileno())
-        self._orders: wire.Message = {}
+        self._orders: wire.Orders | None = None
         self._workers: list[Worker] = []
         self._standbys: dict[int, Worker] = {}
         """By the place among the host's ranks that each is bound for."""
@@ -61,50 +61,48 @@ class Agent:
                 worker.kill()
 
     def _obey(self, message: wire.Message) -> None:
-        if message["kind"] == "start":
-            self._start(message)
-        elif message["kind"] == "greet":
-            _greet()
-        elif message["kind"] == "stand_by":
-            self._accept(message)
-            self._start_standbys()
-        elif message["kind"] == "signal":
-            self._signal(message["number"])
-        elif message["kind"] == "abort":
-            self._abort(message["stacks"])
+        match message:
+            case wire.Orders():
+                self._orders = message
+                with contextlib.suppress(OSError):  # A host may lack the folder: the paths in the config are absolute.
+                    os.chdir(message.folder)
+            case wire.Start() if self._orders:
+                self._start(self._orders, message)
+            case wire.StandBy() if self._orders:
+                self._start_standbys(self._orders)
+            case wire.Greet():
+                _greet()
+            case wire.Signal(number):
+                self._signal(number)
+            case wire.Abort(stacks):
+                self._abort(stacks)
 
-    def _accept(self, orders: wire.Message) -> None:
-        self._orders = orders
-        with contextlib.suppress(OSError):  # A host may lack the folder: the paths in the config are absolute.
-            os.chdir(orders["folder"])
-
-    def _start(self, orders: wire.Message) -> None:
-        self._accept(orders)
-        logs, config = Path(orders["logs"]), self._scratch / "config.yaml"
-        if not _appears(logs, orders["heartbeat_timeout"] / 2):
+    def _start(self, orders: wire.Orders, start: wire.Start) -> None:
+        logs, config = Path(orders.logs), self._scratch / "config.yaml"
+        if not _appears(logs, orders.heartbeat_timeout / 2):
             raise OSError(f"it cannot see {logs}, which must be on storage that all hosts share")
         if not self._has_stepped:  # What the last attempt was given may be why it failed.
             for path in self._scratch.glob(f"*{KEPT_SUFFIX}"):
                 path.unlink()
         self._complained = self._has_stepped = False
-        config.write_text(orders["config"])
-        arguments = [*orders["command"], str(config), *orders["flags"]]
-        for index, rank in enumerate(orders["ranks"]):
-            place, log = orders["place"] | {RANK: str(rank)}, logs / f"rank-{rank}.log"
-            env = os.environ | orders["environment"] | place
+        config.write_text(orders.config)
+        arguments = [*orders.command, str(config), *start.flags]
+        for index, rank in enumerate(start.ranks):
+            place, log = start.place | {RANK: str(rank)}, logs / f"rank-{rank}.log"
+            env = os.environ | orders.environment | place
             standby = self._take_standby(index)
-            self._workers.append(standby or Worker(arguments, env, self._cores(index), self._scratch, log))
+            self._workers.append(standby or Worker(arguments, env, _cores(orders, index), self._scratch, log))
             self._workers[-1].assign(rank, arguments, place, log)
-        _say("started", pids=[(worker.rank, worker.process.pid) for worker in self._workers])
+        _say(wire.Started([(worker.rank, worker.process.pid) for worker in self._workers]))
 
-    def _start_standbys(self) -> None:
+    def _start_standbys(self, orders: wire.Orders) -> None:
         config = self._scratch / "standby.yaml"
-        env = os.environ | self._orders["environment"] | {STANDBY_VARIABLE: str(config)}
+        env = os.environ | orders.environment | {STANDBY_VARIABLE: str(config)}
         with contextlib.suppress(OSError):  # Without them a restart only takes longer.
-            config.write_text(self._orders["config"])
-            for index in range(self._orders["processes"] if self._orders["standby"] else 0):
+            config.write_text(orders.config)
+            for index in range(orders.processes if orders.standby else 0):
                 if index not in self._standbys:
-                    self._standbys[index] = Worker([], env, self._cores(index), self._scratch, log=None)
+                    self._standbys[index] = Worker([], env, _cores(orders, index), self._scratch, log=None)
 
     def _take_standby(self, index: int) -> Worker | None:
         if (standby := self._standbys.pop(index, None)) and not standby.is_standing_by():
@@ -112,44 +110,38 @@ class Agent:
             return None
         return standby
 
-    def _cores(self, index: int) -> set[int] | None:
-        """Only if this agent's ranks divide all the GPUs among them. Otherwise they find theirs at the rendezvous."""
-        env = os.environ | self._orders["environment"]
-        each, left = divmod(visible_gpus(env), self._orders["processes"])
-        if not each or left or self._orders["devices"] not in (None, each):
-            return None
-        return cores_beside(pci_addresses(env, range(index * each, (index + 1) * each)))
-
     def _signal(self, number: int) -> None:
         for worker in self._workers:
             worker.process.send_signal(number)
 
     def _is_abandoned(self) -> bool:
-        patience = _MISSED_TIMEOUTS * self._orders.get("heartbeat_timeout", 3600)
-        return bool(time.monotonic() - self._heard > patience)
+        patience = _MISSED_TIMEOUTS * (self._orders.heartbeat_timeout if self._orders else 3600)
+        return time.monotonic() - self._heard > patience
 
     def _look(self) -> None:
+        if not (orders := self._orders):
+            return
         for worker in list(self._workers):
             has_exited = worker.process.poll() is not None
             worker.refresh()
             if worker.has_stepped() and not self._has_stepped:
                 self._has_stepped = True
-                self._start_standbys()  # Any earlier, their imports would compete with the start itself.
+                self._start_standbys(orders)  # Any earlier, their imports would compete with the start itself.
             while worker.rank == 0 and (text := worker.new_output()):
-                _say("output", text=text)
+                _say(wire.Output(text))
             if has_exited:
                 self._report_exit(worker, by_us=False)
             elif not self._complained and (
-                complaint := worker.complaint(self._orders["start_deadline"], self._orders["heartbeat_timeout"])
+                complaint := worker.complaint(orders.start_deadline, orders.heartbeat_timeout)
             ):
                 self._complained = True
-                _say("stuck", rank=worker.rank, complaint=complaint, suspended=worker.is_suspended())
+                _say(Stuck(worker.rank, complaint, worker.is_suspended()))
         self._beat()
 
     def _beat(self) -> None:
         if self._workers and time.monotonic() - self._spoke >= wire.BEAT_SECONDS:
             self._spoke = time.monotonic()
-            _say("alive", ranks=[(worker.rank, worker.report(), worker.is_suspended()) for worker in self._workers])
+            _say(wire.Alive([(worker.rank, worker.report(), worker.is_suspended()) for worker in self._workers]))
 
     def _abort(self, stacks: bool) -> None:
         self._look()
@@ -176,23 +168,32 @@ class Agent:
         self._workers.remove(worker)
         tail = "" if by_us else worker.tail()
         worker.close()
-        _say(
-            "exit",
-            rank=worker.rank,
-            code=None if by_us else worker.process.returncode,
-            heartbeat=worker.heartbeat,
-            tail=tail,
-        )
+        _say(wire.Ended(worker.rank, None if by_us else worker.process.returncode, worker.heartbeat, tail))
+
+
+def _cores(orders: wire.Orders, index: int) -> set[int] | None:
+    """The cores beside a rank's GPUs, if the host's ranks divide all its GPUs among them.
+
+    Otherwise the ranks find their cores at the rendezvous.
+    """
+    env = os.environ | orders.environment
+    each, left = divmod(visible_gpus(env), orders.processes)
+    if not each or left or orders.devices not in (None, each):
+        return None
+    return cores_beside(pci_addresses(env, range(index * each, (index + 1) * each)))
 
 
 def _greet() -> None:
-    address = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    host = {"name": socket.gethostname(), "address": "".join(address), "port": free_port()}
-    _say("ready", version=wire.VERSION, gpus=visible_gpus(os.environ), has_plugin=has_cuda_plugin(), **host)
+    address = "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3])
+    _say(
+        wire.Ready(
+            wire.VERSION, socket.gethostname(), address, free_port(), visible_gpus(os.environ), has_cuda_plugin()
+        )
+    )
 
 
-def _say(kind: str, **fields: Any) -> None:
-    sys.stdout.buffer.write(wire.encode(kind, **fields))
+def _say(message: wire.FromAgent) -> None:
+    sys.stdout.buffer.write(wire.encode(message))
     sys.stdout.buffer.flush()
 
 
@@ -207,10 +208,10 @@ def _appears(folder: Path, patience: float) -> bool:
 
 
 def _call_back(contact: str) -> None:
-    """The tasks of one Slurm step share srun's input and output, so each talks over a connection of its own."""
-    port, secret = contact.split()
-    with socket.create_connection((os.environ["SLURM_LAUNCH_NODE_IPADDR"], int(port))) as connection:
-        connection.sendall(f"{secret} {os.environ['SLURMD_NODENAME']}".encode().ljust(wire.INTRODUCTION_BYTES))
+    """Agents that a scheduler starts have no pipe of their own to the supervisor, so each opens a connection."""
+    address, port, secret, host = os.path.expandvars(contact).split()
+    with socket.create_connection((address, int(port))) as connection:
+        connection.sendall(f"{secret} {host}".encode().ljust(wire.INTRODUCTION_BYTES))
         os.dup2(connection.fileno(), sys.stdin.fileno())
         os.dup2(connection.fileno(), sys.stdout.fileno())
 
@@ -222,7 +223,7 @@ def main() -> None:
         try:
             Agent(Path(scratch)).run()
         except OSError as error:
-            _say("fault", cause=str(error))
+            _say(wire.Fault(str(error)))
 
 
 if __name__ == "__main__":

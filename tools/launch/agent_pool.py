@@ -2,14 +2,12 @@
 
 import select
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from longstride.tools.launch import slurm, wire
-from longstride.tools.launch.cluster import Cluster
-from longstride.tools.launch.link import Link, ProcessLink
-from longstride.tools.launch.slurm_step import SlurmStep
+from longstride.tools.launch import wire
+from longstride.tools.launch.backends.base import AgentGroup, Backend, Role
+from longstride.tools.launch.link import Link
 from longstride.tools.launch.verdict import AttemptVerdict
 
 _HANG_UP_SECONDS = 5.0
@@ -17,23 +15,23 @@ _SPREAD_SECONDS = 1.0
 
 
 class AgentPool:
-    def __init__(self, cluster: Cluster, keeps: bool = False) -> None:
-        self._cluster, self.keeps = cluster, keeps
+    def __init__(self, backend: Backend, keeps: bool = False) -> None:
+        self._backend, self.keeps = backend, keeps
         self._idle: dict[str, Link] = {}
         self._retired: list[Link] = []
-        self._steps: list[SlurmStep] = []
-        self._orders: wire.Message = {}
+        self._groups: list[AgentGroup] = []
+        self._orders: wire.Orders | None = None
 
     def take(self, ranks: Mapping[str, range], spares: Collection[str], logs: Path) -> list[Link]:
-        """A link to each host. All will greet, also those that have done so before."""
+        """A link to each host. Every agent will greet, even one that has done so before."""
         self.tend()
         for host in self._idle.keys() - {*ranks, *spares}:
             self.give_back(self._idle.pop(host), keep=False)
         for host in self._idle.keys() & ranks:
             link = self._idle[host]
             link.running, link.greeting, link.heard = set(ranks[host]), None, 0.0
-            link.send("greet")
-        self._connect(ranks, logs, "host", "srun.log")
+            link.send(wire.Greet())
+        self._connect(ranks, "host", logs)
         return [self._idle.pop(host) for host in ranks]
 
     def give_back(self, link: Link, keep: bool) -> None:
@@ -43,56 +41,49 @@ class AgentPool:
             link.hang_up()
             self._retired.append(link)
 
-    def warm(self, spares: Collection[str], orders: wire.Message, logs: Path) -> None:
+    def warm(self, spares: Sequence[str], orders: wire.Orders, logs: Path) -> None:
         """Start agents and standbys on the spares. One that cannot be reached is tried again in the next attempt."""
-        self._orders, job = orders, self._cluster.slurm_job
-        if spares and job and (nodes := slurm.nodes_of(job)):
-            spares = [host for host in spares if host in nodes]
-        self._connect(dict.fromkeys(spares, range(orders["processes"])), logs, "spare", "srun-spares.log")
+        self._orders = orders
+        self._connect(dict.fromkeys(self._backend.still_allocated(spares), range(orders.processes)), "spare", logs)
 
     def tend(self) -> None:
         """Call it more often than `heartbeat_timeout`, or the idle agents leave."""
         absent = self.admit() if self._idle else {}
         for link in list(self._idle.values()):
             messages = link.inbox.read() if link.inbox and _is_readable(link.inbox) else []
-            if self._orders and any(message["kind"] == "ready" for message in messages):
+            if self._orders and any(isinstance(message, wire.Ready) for message in messages):
                 link.has_answered = True
-                link.send("stand_by", **self._orders)
-            link.send("ping")
+                link.send(self._orders, wire.StandBy())
+            link.send(wire.Ping())
             if link in absent or (link.inbox and link.inbox.closed):
                 self.give_back(self._idle.pop(link.host), keep=False)
 
     def admit(self) -> dict[Link, str]:
-        """Connect the agents of Slurm steps that have called. Returns those that never will, with the cause."""
-        absent: dict[Link, str] = {}
-        for step in self._steps:
-            list(step.answer_calls())
-            if awaited := [link for link in step.links.values() if link.running and link.inbox is None]:
-                causes = step.never_calling()
-                absent |= {link: causes[link.host] for link in awaited if link.host in causes}
-        return absent
+        """Connect the agents that have called. Returns those that never will, with the cause."""
+        return {link: cause for group in self._groups for link, cause in group.admit().items()}
 
     def review(self, verdict: AttemptVerdict, links: Collection[Link]) -> AttemptVerdict:
-        """The verdict on an attempt with these links, in the light of what the Slurm steps that ended with it say."""
-        late = set()  # An agent may answer for its ranks just before the end of its step reaches it.
-        for step in self._steps if verdict.cause.startswith("Host") else ():
-            if verdict.blamed & step.links.keys() and step.ends_within(_SPREAD_SECONDS):
-                late |= {host for host, link in step.links.items() if self._idle.get(host) is link}
+        """Let the groups that ended with an attempt correct its verdict."""
+        late = set()  # An agent may report on its ranks just before the end of its whole group reaches it.
+        for group in self._groups if verdict.lost_hosts else ():
+            if verdict.blamed & group.links.keys() and group.ends_within(_SPREAD_SECONDS):
+                late |= {host for host, link in group.links.items() if self._idle.get(host) is link}
         for host in late:
             self.give_back(self._idle.pop(host), keep=False)
-        for step in self.reap():
-            verdict = step.review(verdict, set(links), late)
+        working = set(links)
+        for group in self.reap():
+            verdict = group.review(verdict, working, late)
         return verdict
 
-    def reap(self) -> list[SlurmStep]:
-        """Between attempts: wait for the agents that were hung up on, and end the Slurm steps that have none left."""
-        deadline = time.monotonic() + _HANG_UP_SECONDS
+    def reap(self) -> list[AgentGroup]:
+        """Between attempts: wait for the agents that were hung up on, and close the groups that have none left."""
+        deadline, idle = time.monotonic() + _HANG_UP_SECONDS, set(self._idle.values())
         while self._retired:
             self._retired.pop().reap(max(deadline - time.monotonic(), 0))
-        ended = [step for step in self._steps if set(step.links.values()).isdisjoint(self._idle.values())]
-        for step in ended:
-            self._steps.remove(step)
-            step.close(max(deadline - time.monotonic(), 0))
+        ended = [group for group in self._groups if idle.isdisjoint(group.links.values())]
+        for group in ended:
+            self._groups.remove(group)
+            group.close(max(deadline - time.monotonic(), 0))
         return ended
 
     def close(self) -> None:
@@ -100,15 +91,12 @@ class AgentPool:
             self.give_back(self._idle.popitem()[1], keep=False)
         self.reap()
 
-    def _connect(self, ranks: Mapping[str, range], logs: Path, name: str, srun_log: str) -> None:
-        missing = tuple(host for host in ranks if host not in self._idle)
-        if missing and self._cluster.slurm_job:
-            self._steps.append(SlurmStep(replace(self._cluster, hosts=missing), ranks, logs / srun_log))
-            self._idle |= self._steps[-1].links
-        for index, host in enumerate(ranks):
-            if host not in self._idle:
-                command = self._cluster.agent_command(host)
-                self._idle[host] = ProcessLink(host, ranks[host], command, logs / f"{name}-{index}.log")
+    def _connect(self, ranks: Mapping[str, range], role: Role, logs: Path) -> None:
+        missing = {host: number for number, host in enumerate(ranks) if host not in self._idle}
+        for group in self._backend.start_agents(missing, role, logs) if missing else ():
+            self._groups.append(group)
+            for host, link in group.links.items():
+                self._idle[host], link.running = link, set(ranks[host])
 
 
 def _is_readable(inbox: wire.Inbox) -> bool:

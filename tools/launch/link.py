@@ -6,15 +6,15 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from longstride.tools.launch import wire
 
 
 class Link:
-    def __init__(self, host: str, ranks: range) -> None:
-        self.host, self.running = host, set(ranks)
-        self.greeting: wire.Message | None = None
+    def __init__(self, host: str) -> None:
+        self.host, self.running = host, set[int]()
+        self.greeting: wire.Ready | None = None
         self.has_answered = False
         """It has run ranks or stood by, so its greeting need not wait for a login or a scheduler."""
         self.heard = 0.0
@@ -28,10 +28,10 @@ class Link:
         os.set_blocking(outgoing.fileno(), False)
         self.inbox, self._outbox = wire.Inbox(incoming), outgoing
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, *messages: wire.ToAgent) -> None:
         """Never blocks: what a frozen host does not take goes out with a later message."""
         if self._outbox is not None:
-            self._unsent += wire.encode(kind, **fields)
+            self._unsent += b"".join(map(wire.encode, messages))
             with contextlib.suppress(OSError):
                 self._unsent = self._unsent[os.write(self._outbox.fileno(), self._unsent) :]
 
@@ -48,8 +48,8 @@ class Link:
 class ProcessLink(Link):
     """Through the input and output of a process: the agent itself, or ssh."""
 
-    def __init__(self, host: str, ranks: range, command: Sequence[str], log: Path) -> None:
-        super().__init__(host, ranks)
+    def __init__(self, host: str, command: Sequence[str], log: Path) -> None:
+        super().__init__(host)
         self._log = log
         with log.open("wb") as stderr:
             # In a session of its own, so that a signal to the supervisor's group does not cut the connection.

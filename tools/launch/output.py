@@ -1,12 +1,30 @@
-"""Keeps a terminal, a pipe or a log file that takes no output from holding up the supervisor."""
+"""The supervisor's output: it shows rank 0's, and is never held up by a terminal, pipe or file that is blocked."""
 
 import contextlib
 import logging
 import logging.handlers
 import queue
+import re
+import time
 from collections.abc import Iterator
 
+log = logging.getLogger(__name__)
 _MOST_WAITING = 10_000
+_MUTE_SECONDS = 5.0
+_CRASH_OUTPUT = re.compile(r"error: |Traceback \(|Fatal Python error|terminate called|[EF]\d{4} ")
+
+
+class OutputRelay:
+    """Rank 0's crash may only echo another rank's, so it stays in its log, and the verdict shows the real one."""
+
+    _muted_until = 0.0
+
+    def show(self, text: str) -> None:
+        for line in text.splitlines():
+            if _CRASH_OUTPUT.match(line):
+                self._muted_until = time.monotonic() + _MUTE_SECONDS
+            if time.monotonic() >= self._muted_until and not line.startswith("[Gloo]"):
+                log.info("%s", line)
 
 
 class _DroppingHandler(logging.handlers.QueueHandler):

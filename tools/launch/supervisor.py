@@ -12,14 +12,11 @@ from pathlib import Path
 
 from longstride.data.base.errors import Exit, FaultError, LongstrideError
 from longstride.data.base.units import format_seconds
-from longstride.tools.launch import slurm
 from longstride.tools.launch.agent_pool import AgentPool
 from longstride.tools.launch.attempt import Attempt
 from longstride.tools.launch.cluster import Cluster
 from longstride.tools.launch.logs import attempt_folder, free_a_full_disk, last_attempt, make_logs, sole_supervisor
 from longstride.tools.launch.policy import HostPool, RestartBudget, backoff_seconds, plan_shrink
-from longstride.tools.launch.requeue import requeue
-from longstride.tools.launch.slurm_guard import Guard
 from longstride.tools.launch.verdict import AttemptVerdict
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
@@ -29,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _REQUEUE_MARGIN = 10.0
-"""So many seconds before Slurm's time limit a job that is still saving is requeued, or it would end for good."""
+"""A job that is still saving this many seconds before its time limit is requeued, or it would end for good."""
 
 
 class Supervisor:
@@ -40,11 +37,12 @@ class Supervisor:
         self._run_dir = Path(config.run.dir)
         self._logs, self._events = make_logs(self._run_dir), Events(self._run_dir)
         self._pool, self._budget = HostPool(cluster.hosts, cluster.spares), RestartBudget()
-        self._job = cluster.slurm_job or uuid.uuid4().hex[:12]
+        self._backend = cluster.backend
+        self._job = self._backend.job or uuid.uuid4().hex[:12]
         self._ends_at = time.monotonic() + (config.run.time_limit or math.inf)
         self._signals: list[int] = []
         self._number, self._last_error, self._has_requeued = 0, "", False
-        self._guard, self._agents = Guard(cluster), AgentPool(cluster, keeps=True)
+        self._agents = AgentPool(self._backend, keeps=True)
         self._stragglers: set[str] = set()
         self._goes_by_gpus = cluster.processes_per_host is None
         self._bad_hosts: set[str] = set()
@@ -52,10 +50,11 @@ class Supervisor:
 
     def run(self) -> Exit:
         """DONE or PREEMPTED. Anything else is raised."""
-        with sole_supervisor(self._logs), self._catching_signals(), contextlib.closing(self._guard):
+        with sole_supervisor(self._logs), self._catching_signals():
             self._number = last_attempt(self._logs)
-            requeued = bool(self._cluster.slurm_job) and slurm.was_requeued()
-            self._events.write("launch", job=self._job, requeued=requeued, processes=self._processes())
+            self._events.write(
+                "launch", job=self._job, requeued=self._backend.was_requeued, processes=self._processes()
+            )
             try:
                 code = self._keep_alive_and_record()
             except FaultError:
@@ -92,16 +91,16 @@ class Supervisor:
         return Exit.PREEMPTED
 
     def _requeue(self) -> None:
-        if (job := self._cluster.slurm_job) and slurm.can_requeue() and not (self._has_requeued or self._is_ending()):
+        if self._backend.can_requeue and not (self._has_requeued or self._is_ending()):
             self._has_requeued = True
             try:
-                requeue(job, sorted(self._bad_hosts), self._is_ending)
+                self._backend.requeue(sorted(self._bad_hosts), self._is_ending)
             except FaultError as error:  # Whoever has heard that the job will go on must hear that it will not.
                 self._events.write("launch_ended", exit=int(error.exit_code), cause=str(error))
                 raise
 
     def _is_ending(self) -> bool:
-        """SIGTERM means that the job was cancelled, or that Slurm is requeueing it already."""
+        """SIGTERM means that the job was cancelled, or that its scheduler is requeueing it already."""
         return bool({signal.SIGTERM, signal.SIGINT} & set(self._signals))
 
     def _attempt(self) -> AttemptVerdict:
@@ -112,7 +111,7 @@ class Supervisor:
         log.info("Attempt %d: %s. Logs: %s", self._number, size, logs)
         try:
             free_a_full_disk(self._run_dir)
-            self._guard.renew()
+            self._backend.before_attempt()
             flags = self._train_flags()
             with Attempt(cluster, ["train"], self._config, flags, logs=logs, agents=self._agents) as attempt:
                 verdict = self._watch(attempt)
@@ -121,24 +120,24 @@ class Supervisor:
             return AttemptVerdict(Exit.CRASH, f"The processes could not be started: {error}")
         # From now on a GPU that has gone is a host's failure, and does not make the job smaller.
         self._cluster = replace(self._cluster, processes_per_host=attempt.processes_per_host)
-        reached = _highest(heartbeat.step for heartbeat in attempt.heartbeats.values())
+        reached = _highest(heartbeat.step for heartbeat in attempt.ranks.heartbeats.values())
         self._budget = self._budget.after(
-            _highest(heartbeat.resumed for heartbeat in attempt.heartbeats.values()), reached
+            _highest(heartbeat.resumed for heartbeat in attempt.ranks.heartbeats.values()), reached
         )
         if verdict.code == Exit.CRASH:
             facts = {"cause": verdict.cause, "error": verdict.error, "hosts": sorted(verdict.blamed), "step": reached}
-            self._events.write("attempt_failed", attempt=self._number, noticed=attempt.noticed, **facts)
-        if attempt.has_hung and reached == self._hung_at:
+            self._events.write("attempt_failed", attempt=self._number, noticed=attempt.troubles.noticed, **facts)
+        if attempt.troubles.has_hung and reached == self._hung_at:
             log.warning("The job stood still after step %d before too, so only the fixed deadlines now hold.", reached)
             self._config = with_overrides(self._config, ["launch.hang_timeout=never"])
-        elif attempt.has_hung:
+        elif attempt.troubles.has_hung:
             self._hung_at = reached
         return verdict
 
     def _watch(self, attempt: Attempt) -> AttemptVerdict:
         has_asked, requeue_at, leaving = False, math.inf, list[str]()
         while (verdict := attempt.wait(_POLL_SECONDS)) is None:
-            slow = self._name_stragglers(attempt.stragglers.look(attempt.heartbeats, time.monotonic()))
+            slow = self._name_stragglers(attempt.ranks.stragglers.look(attempt.ranks.heartbeats, time.monotonic()))
             if slow and self._config.launch.replace_stragglers and self._pool.spares and not (leaving or has_asked):
                 leaving = slow[: len(self._pool.spares)]
                 attempt.stop()
@@ -147,8 +146,7 @@ class Supervisor:
                 hint = " Ctrl-C again ends them at once." * (signal.SIGINT in self._signals)
                 log.info("Asking all ranks to save and stop.%s", hint)
                 attempt.stop()
-                if self._cluster.slurm_job:
-                    requeue_at = time.monotonic() + slurm.seconds_left(self._cluster.slurm_job) - _REQUEUE_MARGIN
+                requeue_at = time.monotonic() + self._backend.seconds_left() - _REQUEUE_MARGIN
             if time.monotonic() >= requeue_at:
                 log.warning("The ranks are still saving at the time limit. Raise launch.warning.")
                 requeue_at = math.inf
@@ -180,7 +178,7 @@ class Supervisor:
         account = f"{verdict.cause} The error is the same as before." if is_repeat else verdict.message
         log.warning("Attempt %d ended. %s", self._number, account)
         has_other_hosts = self._retire_failing_hosts()
-        computes_wrongly = verdict.unfit and verdict.code == Exit.CRASH and not self._cluster.is_local
+        computes_wrongly = verdict.unfit and verdict.code == Exit.CRASH and not self._backend.is_local
         if computes_wrongly and (unfit := verdict.blamed & set(self._pool.hosts)):
             self._events.write("gave_up", attempts=fruitless, cause=verdict.cause)
             raise FaultError(f"Gave up, since {min(unfit)} must not train, and no spare is left.\n{verdict.message}")
@@ -215,7 +213,7 @@ class Supervisor:
         hosts, names = len(self._pool.hosts), ", ".join(failing)
         plan = plan_shrink(self._config, self._count_devices(), hosts, hosts - len(failing))
         if isinstance(plan, str):
-            if not self._cluster.is_local or self._config.launch.min_replicas:
+            if not self._backend.is_local or self._config.launch.min_replicas:
                 log.warning("Host %s keeps failing, but stays: there is no spare, and %s.", names, plan)
             return
         self._pool = self._pool.shrunk(plan.hosts, failing)

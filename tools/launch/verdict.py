@@ -61,6 +61,8 @@ class AttemptVerdict:
     blamed: frozenset[str] = field(default_factory=frozenset)
     unfit: bool = False
     """The blamed hosts get no second chance."""
+    lost_hosts: bool = False
+    """They are blamed because their agents were lost, and not for what a rank did."""
 
     @property
     def message(self) -> str:
@@ -96,7 +98,9 @@ def judge(
     if isinstance(first, Lost):
         lost = frozenset(incident.host for incident in troubles if isinstance(incident, Lost))
         others = f" So were {len(lost) - 1} more." if len(lost) > 1 else ""
-        return AttemptVerdict(Exit.CRASH, f"Host {first.host} was lost: {first.cause}.{others}", blamed=lost)
+        return AttemptVerdict(
+            Exit.CRASH, f"Host {first.host} was lost: {first.cause}.{others}", blamed=lost, lost_hosts=True
+        )
     if isinstance(first, Stuck):
         return _judge_stuck(first, heartbeats, hosts)
     if stopping and first.code in _STOP_SIGNALS and all(heartbeat.resumed is None for heartbeat in heartbeats.values()):

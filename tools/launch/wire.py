@@ -1,20 +1,138 @@
-"""The protocol between the supervisor and an agent: JSON lines on the agent's standard input and output."""
+"""The messages between the supervisor and an agent, which travel as JSON lines on the agent's input and output."""
 
 import json
 import os
-from typing import Any
+import typing
+from dataclasses import dataclass
 
-VERSION = 3
+from longstride.tools.launch.verdict import Stuck
+from longstride.trainer.distributed.heartbeat import Heartbeat
+
+VERSION = 4
 BEAT_SECONDS = 0.5
 CONTACT_VARIABLE = "LONGSTRIDE_SUPERVISOR"
-"""Under Slurm: the supervisor's port, and the secret with which an agent introduces itself there."""
+"""For an agent that must call the supervisor: `ADDRESS PORT SECRET HOST_NAME`. The agent expands any `$VARIABLE`."""
 INTRODUCTION_BYTES = 320
-Message = dict[str, Any]
 _MARK = b"longstride "
 
 
-def encode(kind: str, **fields: Any) -> bytes:
-    return _MARK + json.dumps({"kind": kind, **fields}).encode() + b"\n"
+@dataclass
+class Orders:
+    """What the ranks of all hosts have in common. It comes before `Start` and `StandBy`."""
+
+    command: list[str]
+    config: str
+    environment: dict[str, str]
+    folder: str
+    logs: str
+    start_deadline: float
+    heartbeat_timeout: float
+    processes: int
+    devices: int | None
+    standby: bool
+
+
+@dataclass
+class Start:
+    ranks: list[int]
+    flags: list[str]
+    place: dict[str, str]
+    """The variables by which the ranks find each other."""
+
+
+class StandBy:
+    """Start standbys now, without waiting for ranks to take a step. Sent to spares."""
+
+
+class Greet:
+    """Send `Ready` again, with a port that is free now."""
+
+
+class Ping:
+    """The supervisor is alive."""
+
+
+@dataclass
+class Signal:
+    number: int
+
+
+@dataclass
+class Abort:
+    stacks: bool
+    """Have the ranks log their stacks before they are killed."""
+
+
+@dataclass
+class Ready:
+    """An agent's greeting."""
+
+    version: int
+    name: str
+    address: str
+    """At which ssh reached the host, or empty."""
+    port: int
+    gpus: int
+    has_plugin: bool
+
+
+@dataclass
+class Started:
+    pids: list[tuple[int, int]]
+    """Each rank with its process id."""
+
+
+@dataclass
+class Alive:
+    ranks: list[tuple[int, Heartbeat | None, bool]]
+    """Each rank with its heartbeat, and whether it is suspended."""
+
+    def __post_init__(self) -> None:
+        self.ranks = [(rank, Heartbeat(*beat) if beat else None, suspended) for rank, beat, suspended in self.ranks]
+
+
+@dataclass
+class Output:
+    """Lines that rank 0 has logged."""
+
+    text: str
+
+
+@dataclass
+class Ended:
+    rank: int
+    code: int | None
+    """None if the agent ended the rank."""
+    heartbeat: Heartbeat | None
+    tail: str
+
+    def __post_init__(self) -> None:
+        self.heartbeat = Heartbeat(*self.heartbeat) if self.heartbeat else None
+
+
+@dataclass
+class Fault:
+    """The agent cannot go on."""
+
+    cause: str
+
+
+ToAgent = Orders | Start | StandBy | Greet | Ping | Signal | Abort
+FromAgent = Ready | Started | Alive | Output | Stuck | Ended | Fault
+Message = ToAgent | FromAgent
+_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in typing.get_args(Message)}
+
+
+def encode(message: Message) -> bytes:
+    return _MARK + json.dumps({"kind": type(message).__name__.lower(), **vars(message)}).encode() + b"\n"
+
+
+def _decode(line: bytes) -> Message:
+    fields, mismatch = json.loads(line), Fault("it has another version of Longstride")
+    try:
+        return _KINDS[fields.pop("kind")](**fields) if fields.get("version", VERSION) == VERSION else mismatch
+    except (KeyError, TypeError):
+        return mismatch
 
 
 class Inbox:
@@ -23,11 +141,11 @@ class Inbox:
         self._partial = b""
 
     def read(self) -> list[Message]:
-        """Call when the descriptor is readable. What a login script prints is passed over."""
+        """Call it when the descriptor is readable. It ignores other lines, such as those that a login script prints."""
         try:
             chunk = os.read(self.descriptor, 1 << 16)
         except (ConnectionError, TimeoutError):
             chunk = b""
         self.closed = not chunk
         *lines, self._partial = (self._partial + chunk).split(b"\n")
-        return [json.loads(line.partition(_MARK)[2]) for line in lines if _MARK + b'{"kind"' in line]
+        return [_decode(line.partition(_MARK)[2]) for line in lines if _MARK + b'{"kind"' in line]

@@ -167,7 +167,7 @@ def test_all_pass_on_two_hosts(tmp_path):
 def test_a_terminated_check_leaves_no_scratch_folder(tmp_path):
     config = tiny_config(tmp_path)
     with Ranks(1, "check", config, "--processes", 2, logs=tmp_path) as sender:
-        wait_until(lambda: list(tmp_path.glob(".longstride-scratch-*/logs/ranks.json")), "the ranks to start")
+        wait_until(lambda: list(tmp_path.glob(".longstride-scratch-*/ranks.json")), "the ranks to start")
         sender.processes[0].terminate()
         sender.expect(130)
     assert not list(tmp_path.glob(".longstride-*"))

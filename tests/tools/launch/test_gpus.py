@@ -8,7 +8,8 @@ import subprocess
 import psutil
 import pytest
 
-from longstride.tools.launch.cluster import Cluster, processes_for_gpus
+from longstride.tools.launch import wire
+from longstride.tools.launch.cluster import processes_for_gpus
 from support.gpu_host import give_gpus
 from support.launching import real_job, stand_in_job, wait_for
 from support.runs import trajectory
@@ -30,9 +31,9 @@ ENDLESS = "train.length=1M steps"
     ],
 )
 def test_a_host_runs_a_process_for_each_gpu(gpus, environment, devices, expected):
-    cluster = Cluster((), (), None, None, environment, list)
-    assert processes_for_gpus(cluster, [{"gpus": count, "has_plugin": True} for count in gpus], devices) == expected
-    assert processes_for_gpus(cluster, [{"gpus": count, "has_plugin": False} for count in gpus], devices) == 1
+    for has_plugin in (True, False):
+        greetings = [wire.Ready(wire.VERSION, "a", "", 1, count, has_plugin) for count in gpus]
+        assert processes_for_gpus(environment, greetings, devices) == (expected if has_plugin else 1)
 
 
 def test_ranks_and_their_standbys_start_beside_their_gpus_and_still_see_all(tmp_path):

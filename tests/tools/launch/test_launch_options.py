@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
+from longstride.tools.launch.backends.slurm.commands import parse_time_limit
 from longstride.tools.launch.cluster import open_cluster
 from longstride.tools.launch.options import LaunchOptions
-from longstride.tools.launch.slurm import parse_time_limit
 from support.commands import call
 from support.runs import tiny_config
 

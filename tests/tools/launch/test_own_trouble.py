@@ -11,8 +11,8 @@ import time
 import pytest
 
 from longstride.tools.launch import wire
-from longstride.tools.launch.cluster import Cluster
-from longstride.tools.launch.slurm_step import SlurmStep
+from longstride.tools.launch.backends.calling import CallingAgents
+from longstride.trainer.distributed.rank_info import free_port
 from support.commands import COMMAND, child_environment
 from support.launching import stand_in_job, wait_for
 
@@ -78,20 +78,28 @@ def test_a_pause_of_shared_storage_is_told_from_a_dead_host(job, stalls):
     assert "did not answer" in job.output(job.process)
 
 
-def test_only_a_caller_with_the_secret_becomes_an_agent(tmp_path, monkeypatch):
-    monkeypatch.setattr("longstride.tools.launch.slurm.nodes_of", lambda job: None)
-    tell = ["sh", "-c", f'echo "${wire.CONTACT_VARIABLE}"']
-    step = SlurmStep(Cluster(("a",), (), 1, None, {}, lambda _: tell, slurm_job="1"), {"a": range(1)}, tmp_path / "log")
-    port, secret = wait_for((tmp_path / "log").read_text, "the contact").split()
+def test_only_a_caller_with_the_secret_becomes_an_agent():
+    group = CallingAgents(["a"], port := free_port(), "secret")
+    link = group.links["a"]
+    link.running = {0}
     with contextlib.ExitStack() as calls:
-        calls.callback(step.close, 1)
-        stranger, agent = (calls.enter_context(socket.create_connection(("127.0.0.1", int(port)))) for _ in range(2))
+        calls.callback(group.close, 1)
+        stranger, agent = (calls.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(2))
         stranger.sendall(b"wrong a".ljust(wire.INTRODUCTION_BYTES))
-        assert stranger.recv(1) == b"" and not list(step.answer_calls())
-        agent.sendall(f"{secret} a".encode().ljust(wire.INTRODUCTION_BYTES))
-        (link,) = wait_for(lambda: list(step.answer_calls()), "the agent")
+        assert stranger.recv(1) == b"" and not group.admit() and link.inbox is None
+        agent.sendall(b"secret a".ljust(wire.INTRODUCTION_BYTES))
+        wait_for(lambda: group.admit() or link.inbox, "the agent")
+        link.send(wire.Signal(15))
+        assert wire.Inbox(agent.fileno()).read() == [wire.Signal(15)]
         link.hang_up()
-        assert link.host == "a"
+
+
+@pytest.mark.parametrize("change", [(b'"version": ', b'"version": 1'), (b'"gpus"', b'"tpus"'), (b"ready", b"hello")])
+def test_an_agent_of_another_version_is_a_fault_and_a_login_scripts_output_is_ignored(tmp_path, change):
+    greeting = wire.Ready(wire.VERSION, "a", "", 1, 8, True)
+    (tmp_path / "said").write_bytes(b"Welcome!\n$ " + wire.encode(greeting) + wire.encode(greeting).replace(*change))
+    with (tmp_path / "said").open() as said:
+        assert wire.Inbox(said.fileno()).read() == [greeting, wire.Fault("it has another version of Longstride")]
 
 
 def test_a_disk_that_a_dead_jobs_scratch_has_filled_is_freed_before_the_first_attempt(job):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from longstride.data.base.errors import FaultError
-from longstride.tools.launch import requeue
+from longstride.tools.launch.backends.slurm import requeue
 from longstride.tools.launch.status import read_status
 from support.launching import stand_in_job
 

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from longstride.tools.launch.attempt import Attempt
-from longstride.tools.launch.cluster import Cluster
+from longstride.tools.launch.cluster import open_cluster
+from longstride.tools.launch.options import LaunchOptions
 from longstride.tools.launch.status import read_status
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
@@ -73,9 +74,9 @@ def test_a_frozen_host_is_lost_and_its_ranks_do_not_survive(job):
 
 
 def test_hosts_that_all_never_answer_are_lost(tmp_path):
-    mute = Cluster(("a", "b"), (), 1, None, {}, lambda _: ["sleep", "60"])
+    options = LaunchOptions(hosts="a,b", ssh="sh -c 'exec sleep 60'")
     config = with_overrides(Config(), ["launch.deadlines.join=0.5s"])
-    with Attempt(mute, ["train"], config, logs=tmp_path) as attempt:
+    with open_cluster(options) as mute, Attempt(mute, ["train"], config, logs=tmp_path) as attempt:
         verdict = attempt.finish()
     assert (verdict.code, verdict.blamed) == (70, {"a", "b"}) and "silent for 0.5 s" in verdict.cause
 

@@ -1,6 +1,6 @@
-"""Takes what may be a secret past the batch script, which others can read, in the job's environment.
+"""Keeps possible secrets out of the batch script, which others can read, and passes them in the job's environment.
 
-The script has `<hidden>` in its place. Slurm keeps the environment for the job, across requeues too.
+The script has `<hidden>` in their place. Slurm keeps the environment for the job, across requeues too.
 """
 
 import os

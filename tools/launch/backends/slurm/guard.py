@@ -3,13 +3,12 @@
 The job has `--no-kill`, so that a spare can replace a node. Slurm would therefore let it idle until its time limit.
 """
 
-import os
 import subprocess
 import sys
 import time
 
-from longstride.tools.launch import slurm
-from longstride.tools.launch.cluster import Cluster
+from longstride.tools.launch.backends.base import python_command
+from longstride.tools.launch.backends.slurm import commands
 
 _GUARDS = 2
 _POLL_SECONDS = 10.0
@@ -18,20 +17,17 @@ _POLL_SECONDS = 10.0
 class Guard:
     """A step on the job's last nodes, which lasts from one attempt to the next."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, job: str, python: str | None) -> None:
+        self._job, self._python = job, python
         self._nodes: list[str] = []
         self._srun: subprocess.Popen[bytes] | None = None
 
-    def renew(self) -> None:
-        """Start the step, unless it is running on nodes that are all still in the job."""
-        job, own = self._cluster.slurm_job, os.environ.get("SLURMD_NODENAME", "")
-        if not (job and slurm.can_requeue() and own in self._cluster.hosts + self._cluster.spares):
-            return
-        nodes = [node for node in slurm.nodes_of(job) or self._nodes if node != own][-_GUARDS:]
+    def renew(self, own: str) -> None:
+        """Start the step, unless it is running on nodes that are all still in the job. `own` is the node to watch."""
+        nodes = [node for node in commands.nodes_of(self._job) or self._nodes if node != own][-_GUARDS:]
         if nodes and (nodes != self._nodes or self._srun is None or self._srun.poll() is not None):
             self.close()
-            command = [*self._cluster.agent_command(",".join(nodes))[:-1], __name__, job, own]
+            command = [*commands.srun(self._job, nodes), *python_command(__name__, self._python), self._job, own]
             quiet = subprocess.DEVNULL
             self._srun = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
             self._nodes = nodes
@@ -45,7 +41,7 @@ class Guard:
 def main(job: str, supervisors_node: str) -> None:
     while True:
         time.sleep(_POLL_SECONDS)
-        if supervisors_node not in (slurm.nodes_of(job) or [supervisors_node]):
+        if supervisors_node not in (commands.nodes_of(job) or [supervisors_node]):
             subprocess.run(["scontrol", "requeue", job])  # That ends this step. If it fails, it is tried again.
 
 

@@ -7,13 +7,13 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.redaction import is_secret
 from longstride.data.base.units import parse_seconds
+from longstride.tools.launch.backends.base import python_command
 from longstride.tools.launch.options import LaunchOptions
 from longstride.trainer.distributed.hostlist import expand_hosts
 
@@ -51,7 +51,7 @@ def batch_script(options: LaunchOptions, arguments: Sequence[str], logs: Path, w
         "--requeue",
         *_resources(options),
     ]
-    launch = [options.python or sys.executable, "-P", "-m", "longstride.tools", "launch"]
+    launch = [*python_command("longstride.tools", options.python), "launch"]
     lines = [launch, ["--in-allocation", *options.flags(*_PASSED_ON)], arguments]
     return _SCRIPT.format(
         directives="\n".join(map(_directive, directives)),
@@ -113,15 +113,6 @@ def nodes_of(job: str) -> list[str] | None:
 def seconds_left(job: str) -> float:
     left = _ask(job, "%L")
     return parse_time_limit(left) if left[:1].isdigit() else math.inf
-
-
-def was_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def can_requeue() -> bool:
-    """Slurm cannot requeue an interactive job."""
-    return os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def parse_time_limit(text: str) -> int:

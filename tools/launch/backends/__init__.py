@@ -1,0 +1,1 @@
+"""The ways to start agents on hosts. `base.py` has what each must provide."""

@@ -1,0 +1,1 @@
+"""Running under Slurm. Start reading at `backend.py`."""
