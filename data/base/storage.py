@@ -4,6 +4,7 @@ import errno
 import functools
 import glob
 import os
+import posixpath
 import shutil
 import stat
 import uuid
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from urllib.parse import urlsplit
 
 from longstride.data.base import durable
 from longstride.data.base.aws_keys import renew_keys
@@ -187,8 +189,8 @@ class Folder:
                 partial.unlink(missing_ok=True)
             return
         filesystem, path = self._remote(name)
-        if self.location.partition("://")[0] not in _OBJECT_STORES:
-            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if urlsplit(self.location).scheme not in _OBJECT_STORES:
+            filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
         with filesystem.open(path, "wb") as file:
             for block in blocks:
                 file.write(block)
@@ -215,7 +217,7 @@ class Folder:
         filesystem, prefix = self._remote("")
         path = prefix.rstrip("/")
         items = {item["name"].rstrip("/"): item for item in filesystem.ls(path, detail=True)}
-        return {name.rpartition("/")[2]: item for name, item in items.items() if name != path}
+        return {posixpath.basename(name): item for name, item in items.items() if name != path}
 
     def _remote(self, name: str) -> tuple[Any, str]:
         filesystem, root = self._opened
@@ -234,7 +236,7 @@ def open_location(location: str, options: Mapping[str, str | bool] | None = None
     try:
         filesystem, path = fsspec.core.url_to_fs(location, use_listings_cache=False, **(options or {}))
     except ImportError as error:
-        if location.startswith(("s3://", "s3a://")):
+        if fsspec.utils.get_protocol(location) in ("s3", "s3a"):
             raise missing_extra("s3fs", "s3") from error
         raise InputError(f"{location}: {error}") from error
     except (ValueError, TypeError) as error:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from longstride.data.base.errors import InputError, import_extra
 from longstride.data.base.files import Files
+from longstride.data.base.paths import split_location
 from longstride.data.corpus.conversion import (
     SPACE_MARK,
     TIKTOKEN_NAMES,
@@ -58,11 +59,11 @@ class TokenizerRecord:
     def load(self, storage_options: Mapping[str, str | bool] | None = None) -> "Tokenizer":
         if self.location is None:
             raise InputError(f"The corpus names its tokenizer, {self.name}, but does not hold it.")
-        folder, _, name = self.location.rpartition("/")
+        folder, name = split_location(self.location)
         if not name.endswith(".json"):  # Only a tokenizer.json is ever kept in a corpus, and so perhaps behind a URL.
             tokenizer = load_tokenizer(self.location)
             tokenizer.vocab_size = self.vocab_size or tokenizer.vocab_size
-        elif (content := Files().store(f"{folder}/", storage_options or {}).read_all(name)) is None:
+        elif (content := Files().store(folder, storage_options or {}).read_all(name)) is None:
             raise InputError(f"{self.location}, the tokenizer that the corpus was written with, is missing.")
         else:
             tokenizer = HuggingFaceTokenizer(self.name, self.location, content, {})

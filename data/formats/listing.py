@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from longstride.data.base.errors import InputError, MissingPathError
 from longstride.data.base.files import Files, ShardStore
+from longstride.data.base.paths import WILDCARD, split_glob, split_location, walk
 from longstride.data.base.storage import BROKEN_LINK, Entry
 from longstride.data.config import SourceConfig
 from longstride.data.formats.masks import MASK_WORDS, NAMED_AS_MASK, mask_names
@@ -27,7 +28,6 @@ MANIFEST_FILE = "manifest.json"
 UNFINISHED_FILE = "UNFINISHED"
 _NEVER_TOKENS: tuple[str, ...] = (MASK_SUFFIX, UNFINISHED_FILE, "README", "LICENSE", "_SUCCESS", "tokenizer.model")
 _NEVER_TOKENS += (".json", ".parquet", ".pkl", ".md", ".txt", ".yaml", ".yml", ".log", ".py", ".sh", ".sha256", ".lock")
-_WILDCARD = re.compile(r"[*?\[]")
 _CACHE = re.compile(
     r"(cache/.*|[_-](doc|document|sample|shuffle|dataset)_|global_|\.)(idx|index|indices)\.npy$"
     r"|_indexmap_[^/]*\.npy$|(^|/)__MACOSX/"
@@ -57,15 +57,15 @@ class Listing:
 
 def list_source(path: str, files: Files, config: SourceConfig) -> Listing:
     """A path that exists is taken as it is spelt, whatever characters it has."""
-    options, (parent, _, name) = config.storage_options, path.rstrip("/").rpartition("/")
+    options, (parent, name) = config.storage_options, split_location(path.rstrip("/"))
     listing = None
     if (entry := (store := files.store(path, options)).entry("")) and entry.is_folder:
         entries = _walk(store, "")
         _refuse_orphans(store, entries)
         listing = Listing(store, _in_order(filter(_is_token_file, entries)), entries, True)
     if listing is None or not listing.shards:  # Megatron keeps its cache in a folder that is named as the prefix is.
-        listing = _list_file(files.store(f"{parent}/", options), name) or listing
-    if listing is None and _WILDCARD.search(path):
+        listing = _list_file(files.store(parent, options), name) or listing
+    if listing is None and WILDCARD.search(path):
         listing = _list_glob(path, files, options)
     if listing is None:
         raise MissingPathError(f"{path}: there is no such folder, file or Megatron prefix.")
@@ -83,16 +83,6 @@ def _doubts(path: str, listing: Listing, files: Files, options: Mapping[str, str
             for folder in (inside[1] + word for word in MASK_WORDS):
                 if files.store(folder, options).entry(""):
                     yield f"The loss masks in {folder} are not used. To use them, read {inside[1]}."
-
-
-def split_glob(path: str, exists: Callable[[str], bool]) -> tuple[str, str]:
-    """The folder that a pattern starts from, and the rest. The name of a folder that exists has no wildcards."""
-    end = 0
-    while (wildcard := _WILDCARD.search(path, end)) and (end := path.find("/", wildcard.end()) + 1):
-        if not exists(path[:end]):
-            break
-    cut = path.rfind("/", 0, wildcard.start() if wildcard else None) + 1
-    return path[:cut], path[cut:]
 
 
 def _list_file(store: ShardStore, name: str) -> Listing | None:
@@ -165,12 +155,7 @@ def _list_glob(path: str, files: Files, options: Mapping[str, str | bool]) -> Li
 
 
 def _walk(store: ShardStore, folder: str) -> dict[str, Entry]:
-    if folder.count("/") >= MAX_DEPTH:
-        raise InputError(f"{store.location(folder)} lies over {MAX_DEPTH} folders deep. Does a link lead in a circle?")
-    found: dict[str, Entry] = {}
-    for name, entry in store.entries(folder).items():
-        found |= _walk(store, name) if entry.is_folder else {name: entry}
-    return found
+    return dict(walk(folder, store.entries, lambda _, entry, __: entry.is_folder, MAX_DEPTH, store.location))
 
 
 def _is_token_file(name: str) -> bool:

@@ -5,15 +5,15 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from longstride.data.base.errors import FaultError, InputError, MissingPathError
+from longstride.data.base.paths import split_glob, walk
 from longstride.data.base.schema import is_url, resolve_location
 from longstride.data.base.storage import open_location, stamp_of
-from longstride.data.formats.listing import split_glob
 from longstride.data.prepare.config import Format, InputConfig
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def list_inputs(
     for filesystem, root in roots:
         is_folder = root["type"] == "directory"
         base = _printable(posixpath.basename(root["name"]))
-        entries = _walk(filesystem, root["name"], {str(path) for path in own}, ()) if is_folder else [root]
+        entries = _walk(filesystem, root["name"], {str(path) for path in own}) if is_folder else [root]
         for info in sorted(entries, key=lambda info: os.fsencode(info["name"])):
             path = info["name"]
             name = _printable(posixpath.relpath("/" + path.lstrip("/"), top))
@@ -168,25 +168,25 @@ def _lies_in(path: str, others: Sequence[Path]) -> bool:
     return any(f"{path}/".startswith(f"{other}/") for other in others)
 
 
-def _walk(filesystem: Any, folder: str, own: set[str], above: tuple[str, ...]) -> Iterator[Info]:
-    """Files, through links too. What is not entered (a hidden folder, a link that dangles or loops) is given as is."""
-    if len(above) > _MAX_DEPTH:
-        raise InputError(f"{folder}: folders nest at most {_MAX_DEPTH} deep.")
-    above = (*above, os.path.realpath(folder))
-    try:
-        entries = filesystem.ls(folder, detail=True)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be listed: {error.strerror or error}.") from error
-    for info in entries:
-        path = info["name"].rstrip("/")
-        if path in own or path == folder:
-            continue
-        if info.get("islink") and os.path.exists(path):
-            info = filesystem.info(path)
-        if info["type"] == "directory" and not _is_hidden(path) and os.path.realpath(path) not in above:
-            yield from _walk(filesystem, path, own, above)
-        else:
-            yield info
+def _walk(filesystem: Any, top: str, own: set[str]) -> list[Info]:
+    """Follows links. Hidden folders, and links that dangle or loop, are returned without being entered."""
+
+    def entries(folder: str) -> dict[str, Info]:
+        try:
+            listed = {info["name"].rstrip("/"): info for info in filesystem.ls(folder, detail=True)}
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be listed: {error.strerror or error}.") from error
+        return {
+            path: filesystem.info(path) if info.get("islink") and os.path.exists(path) else info
+            for path, info in listed.items()
+            if path not in own and path != folder
+        }
+
+    def enters(path: str, info: Info, above: Sequence[str]) -> bool:
+        is_visible_folder = info["type"] == "directory" and not _is_hidden(path)
+        return is_visible_folder and os.path.realpath(path) not in map(os.path.realpath, above)
+
+    return [info for _, info in walk(top, entries, enters, _MAX_DEPTH)]
 
 
 def _is_hidden(path: str) -> bool:

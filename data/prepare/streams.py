@@ -15,6 +15,7 @@ import xopen
 from w3lib.encoding import resolve_encoding
 
 from longstride.data.base.errors import InputError
+from longstride.data.base.paths import split_location
 from longstride.data.base.storage import Folder
 from longstride.data.prepare.config import InputConfig
 
@@ -37,9 +38,9 @@ def find_undecodable(text: str) -> int | None:
 
 @contextmanager
 def open_bytes(location: str, config: InputConfig) -> Iterator[IO[bytes]]:
-    parent, slash, name = location.rpartition("/")
+    parent, name = split_location(location)
     try:
-        file = Folder(parent + slash, config.storage_options).open(name)
+        file = Folder(parent, config.storage_options).open(name)
     except OSError as error:
         raise InputError(f"{location}: cannot be read: {error.strerror or error}.") from error
     with file:

@@ -195,7 +195,7 @@ def continue_recipe(
 
 
 def _with_loss_rule(name: str, stock: SourceIdentity, before: SourceIdentity | None, step: int) -> SourceIdentity:
-    """A loss rule that a source has gained holds from the next step on, so that earlier steps replay as they went."""
+    """If a source has gained a loss rule, apply it from the next step on, so that earlier steps replay unchanged."""
     if before is None:
         return stock
     if stock == before:

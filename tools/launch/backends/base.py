@@ -1,4 +1,4 @@
-"""What the supervisor needs from a way to run on hosts. Nothing outside `backends/` knows which one is in use.
+"""What the supervisor needs from a way to run on hosts. It never asks which one is in use.
 
 To add one, write a `Backend` and select it in `cluster.py`. If its agents call the supervisor, use `calling.py`.
 """
