@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from longstride.data.base import extensions
 from longstride.data.base.errors import FaultError, InputError, MissingPathError
+from longstride.data.base.paths import split_location
 from longstride.data.base.storage import Folder
 from longstride.data.corpus.catalog import Catalog, open_catalog
 from longstride.data.corpus.tokenizer import BYTES
@@ -116,9 +117,9 @@ def _describe_tokenizer(catalog: Catalog) -> dict[str, Any] | None:
                 return asdict(record) | {"file": None}
             if not record.location.endswith(".json"):
                 return asdict(record) | {"file": (record.load().file_content or b"").decode("utf-8-sig")}
-            parent, _, name = record.location.rpartition("/")
+            parent, name = split_location(record.location)
             try:
-                content = Folder(f"{parent}/", source.storage_options).read(name)
+                content = Folder(parent, source.storage_options).read(name)
                 return asdict(record) | {"file": content.decode("utf-8-sig")}
             except (OSError, UnicodeDecodeError) as error:
                 log.warning("Checkpoints will not hold the tokenizer, as %s cannot be read: %s", record.location, error)
