@@ -1,21 +1,16 @@
 """What the fields of events and metrics may hold. Readers check each record here, and can then rely on its types."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 LATEST_TIME = 1e11
 """In seconds, as a time or as a duration. Dates end not far beyond."""
-_COUNT, _SECONDS, _NUMBER = ((int,), 0, 2**63), ((int, float), 0, LATEST_TIME), ((int, float), -1e40, 1e40)
-_RANGES = {
-    **dict.fromkeys(("step", "from_step", "total_steps", "tokens", "total_tokens", "bytes", "version"), _COUNT),
-    **dict.fromkeys(("exit", "stage_start", "devices", "processes", "trusted"), _COUNT),
-    **dict.fromkeys(("time", "since", "until", "alive", "noticed"), _SECONDS),
-    **dict.fromkeys(("lost_seconds", "save_seconds", "save_stall_seconds", "blocked_seconds"), _SECONDS),
-    **dict.fromkeys(("loss", "lr", "grad_norm", "tokens_per_second", "mfu", "expert_load_max"), _NUMBER),
-}
-_TEXTS = ("event", "outcome", "cause", "phase")
-_STRETCH = ("version", "since", "until", "from_step", "step", "seconds")
-_NEEDED = {
+_Count = Annotated[int, Field(ge=0, le=2**63)]
+_Seconds = Annotated[float, Field(ge=0, le=LATEST_TIME)]
+_Number = Annotated[float, Field(ge=-1e40, le=1e40)]
+_NEEDED_BY_EVENT = {
     "archived": ("step",),
     "saved_locally": ("step",),
     "rewound": ("step",),
@@ -25,11 +20,58 @@ _NEEDED = {
 }
 
 
-def is_sound(record: Mapping[str, Any], *needed: str) -> bool:
-    """Whether each field that has a meaning is null or holds what it should, and the `needed` ones are there."""
-    if not all(_fits(record[name], *_RANGES[name]) for name in _RANGES.keys() & record if record[name] is not None):
+class _Record(BaseModel):
+    """The fields that have the same meaning in every file. A record may lack any of them, and may have others."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    version: _Count | None = None
+    event: str = ""
+    outcome: str = ""
+    cause: str = ""
+    phase: str = ""
+    step: _Count | None = None
+    from_step: _Count | None = None
+    total_steps: _Count | None = None
+    stage_start: _Count | None = None
+    trusted: _Count | None = None
+    tokens: _Count | None = None
+    total_tokens: _Count | None = None
+    bytes: _Count | None = None
+    exit: _Count | None = None
+    devices: _Count | None = None
+    processes: _Count | None = None
+    time: _Seconds | None = None
+    since: _Seconds | None = None
+    until: _Seconds | None = None
+    alive: _Seconds | None = None
+    noticed: _Seconds | None = None
+    lost_seconds: _Seconds | None = None
+    save_seconds: _Seconds | None = None
+    save_stall_seconds: _Seconds | None = None
+    blocked_seconds: _Seconds | None = None
+    loss: _Number | None = None
+    lr: _Number | None = None
+    grad_norm: _Number | None = None
+    tokens_per_second: _Number | None = None
+    mfu: _Number | None = None
+    expert_load_max: _Number | None = None
+
+
+class _Stretch(_Record):
+    """An entry of the goodput ledger, with its seconds by phase."""
+
+    seconds: dict[str, _Seconds]
+    first_step: dict[str, _Seconds] = {}
+
+
+def is_sound(record: Mapping[str, Any], *needed: str, kind: type[_Record] = _Record) -> bool:
+    """Whether each known field holds what it should, and the `needed` ones are there and not null."""
+    try:
+        kind.model_validate(record)
+    except ValidationError:
         return False
-    return all(isinstance(record.get(name, ""), str) for name in _TEXTS) and None not in map(record.get, needed)
+    return None not in map(record.get, needed)
 
 
 def is_sound_step(record: Mapping[str, Any]) -> bool:
@@ -37,25 +79,16 @@ def is_sound_step(record: Mapping[str, Any]) -> bool:
 
 
 def is_sound_event(event: Mapping[str, Any]) -> bool:
-    if not is_sound(event, "event", "time") or None in map(event.get, _NEEDED.get(event["event"], ())):
+    if not is_sound(event, "event", "time") or None in map(event.get, _NEEDED_BY_EVENT.get(event["event"], ())):
         return False
     return event["event"] != "ledger" or is_sound_stretch(event)
 
 
 def is_sound_stretch(stretch: Mapping[str, Any]) -> bool:
-    """Of the goodput ledger."""
-    if not is_sound(stretch, *_STRETCH):
-        return is_sound(stretch) and is_newer(stretch)
-    return all(
-        isinstance(phases, dict) and all(_fits(seconds, *_SECONDS) for seconds in phases.values())
-        for phases in (stretch["seconds"], stretch.get("first_step", {}))
-    )
+    is_whole = is_sound(stretch, "version", "since", "until", "from_step", "step", kind=_Stretch)
+    return is_whole or (is_sound(stretch) and is_newer(stretch))
 
 
 def is_newer(record: Mapping[str, Any]) -> bool:
     """A later version may have other fields. Its reader says so, which is more use than calling it damaged."""
     return bool((record.get("version") or 1) > 1)
-
-
-def _fits(value: Any, kinds: tuple[type, ...], lowest: float, highest: float) -> bool:
-    return type(value) in kinds and lowest <= value <= highest
