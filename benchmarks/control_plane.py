@@ -109,6 +109,8 @@ class Fingerprints:
 class Loop:
     """One step and a save, with the agreements that the real loop makes."""
 
+    stopped_by = None
+
     def __init__(self, resources, progress, last_step: int) -> None:
         self._job, self._progress, self._last_step = resources, progress, last_step
 

@@ -4,17 +4,33 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from longstride.data import api as data_api
+from longstride.tools import api as tools_api
 from longstride.trainer import api as trainer_api
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/api.md").read_text()
 
 
+def example_under(heading):
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+@pytest.mark.usefixtures("one_device")
+def test_the_notebook_trains_evaluates_and_exports_the_better_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example_under("In a notebook"), found := {})
+    curve, best = found["curve"], found["best"]
+    assert best == str(tmp_path / "runs/lr-0.01") and len(curve) == 20 and curve[-1] == found["losses"][best]
+    assert found["result"]["sets"]["code"]["loss"] < curve[0]
+    assert found["exported"]["dtype"] == "bfloat16" and Path("best-model/model.safetensors").exists()
+
+
 def test_the_example_runs_and_resumes_to_the_same_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [example] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    example = example_under("Your own loop")
     unbroken, resumed = {}, {}
     exec(example, unbroken)
     shutil.rmtree("runs/bigram/checkpoints/60")
@@ -24,7 +40,8 @@ def test_the_example_runs_and_resumes_to_the_same_weights(tmp_path, monkeypatch)
 
 
 def test_every_public_name_is_documented():
-    assert [name for name in data_api.__all__ + trainer_api.__all__ if not re.search(rf"\b{name}\b", PAGE)] == []
+    names = data_api.__all__ + trainer_api.__all__ + tools_api.__all__
+    assert [name for name in names if not re.search(rf"\b{name}\b", PAGE)] == []
 
 
 def test_the_wheel_lists_every_package():

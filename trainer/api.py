@@ -6,7 +6,20 @@ from longstride.trainer.checkpoint.restore import restore_tree
 from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed.peers import Peers
+from longstride.trainer.evaluation.checkpoint import evaluate
+from longstride.trainer.run.metrics_history import read_metrics
 from longstride.trainer.run.outcome import Start
 from longstride.trainer.train import train
 
-__all__ = ["CheckpointConfig", "Checkpointer", "Peers", "Start", "load_config", "locate", "restore_tree", "train"]
+__all__ = [
+    "CheckpointConfig",
+    "Checkpointer",
+    "Peers",
+    "Start",
+    "evaluate",
+    "load_config",
+    "locate",
+    "read_metrics",
+    "restore_tree",
+    "train",
+]

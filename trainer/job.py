@@ -22,7 +22,7 @@ from longstride.trainer.distributed.stop_requests import LoopRequest, StopReques
 from longstride.trainer.loop import JobResources, Loop
 from longstride.trainer.metrics.events import Events, read_records
 from longstride.trainer.metrics.fields import is_sound_step
-from longstride.trainer.metrics.step_log import METRICS_FILE
+from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE, last_record
 from longstride.trainer.model.size import parameter_count
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.recovery import Recovery
@@ -76,22 +76,29 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
             progress = recovery.start(start.rewind)
         _announce(job, progress, start)
         try:
-            ending = _train(job, recovery, progress, start.stop_at)
+            ending, stopped_by = _train(job, recovery, progress, start.stop_at)
         except BaseException as error:
             events.write("stop", step=_saved_step(checkpointer), outcome=ending_of(error), cause=str(error))
             raise
-        events.write("stop", step=_saved_step(checkpointer), outcome=ending)
-        return Outcome(ending, _saved_step(checkpointer), peers.is_leader)
+        step = _saved_step(checkpointer)
+        events.write("stop", step=step, outcome=ending, **{"stopped_by": stopped_by} if stopped_by else {})
+        if not peers.is_leader:
+            return Outcome(ending, step, is_leader=False)
+        metrics, evaluation = (last_record(run_dir / name, step) for name in (METRICS_FILE, EVAL_FILE))
+        return Outcome(ending, step, metrics=metrics, evaluation=evaluation, stopped_by=stopped_by)
 
 
-def _train(job: JobResources, recovery: Recovery, progress: LoopState, stop_at: int | None) -> Ending:
-    """Run the loop, and after each divergence run it again from further back."""
+def _train(
+    job: JobResources, recovery: Recovery, progress: LoopState, stop_at: int | None
+) -> tuple[Ending, str | None]:
+    """Run the loop, and after each divergence run it again from further back. Also returns `Outcome.stopped_by`."""
     while True:
         job.peers.from_leader("describe the run", functools.partial(describe_run, progress.schedule, progress.step))
         job.tracker.begin(job.events, progress.step)
         total_steps = progress.schedule.total_steps
         try:
-            requests = Loop(job, progress, total_steps if stop_at is None else min(stop_at, total_steps)).run()
+            loop = Loop(job, progress, total_steps if stop_at is None else min(stop_at, total_steps))
+            requests = loop.run()
             break
         except WrongResultsError as error:
             mismatch = recovery.record_mismatch(error)
@@ -104,10 +111,10 @@ def _train(job: JobResources, recovery: Recovery, progress: LoopState, stop_at: 
             with job.tracker.phase("restore"):
                 progress = recovery.after_divergence(error, job.queue.spot_checks)
     if LoopRequest.PREEMPT in requests and LoopRequest.STOP not in requests:
-        return "preempted"
+        return "preempted", None
     with job.tracker.phase("finish"):
         job.checkpointer.archive_newest()
-    return "done" if progress.step >= total_steps else "stopped"
+    return ("done", None) if progress.step >= total_steps else ("stopped", loop.stopped_by)
 
 
 def _drop_state(job: JobResources, progress: LoopState) -> None:
@@ -119,7 +126,7 @@ def _drop_state(job: JobResources, progress: LoopState) -> None:
 
 
 def _likely_shape(setup: JobSetup) -> tuple[int, int]:
-    """That of the last step in the log, since the checkpoint is not known yet. A wrong guess costs only time."""
+    """The batch shape of the last logged step, since the checkpoint is not known yet. A wrong guess costs only time."""
 
     def last_step() -> int:
         recent = read_records(Path(setup.config.run.dir, METRICS_FILE), is_sound_step, _RECENT_BYTES)

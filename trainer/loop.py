@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from longstride.trainer.callbacks.base import Callback, CallbackContext, Finishe
 from longstride.trainer.callbacks.metrics_writer import MetricsWriter
 from longstride.trainer.callbacks.profiler import Profiler
 from longstride.trainer.callbacks.registered import RegisteredCallbacks
+from longstride.trainer.callbacks.requests import CallbackRequests
 from longstride.trainer.checkpoint.format.device_fingerprints import NonFiniteError
 from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.policy.cadence import SaveClock, crosses
@@ -32,7 +34,8 @@ from longstride.trainer.step_queue import FORESIGHT, StepQueue
 log = logging.getLogger(__name__)
 LAG = FORESIGHT - 1
 """A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
-HOOKS: tuple[type[Callback], ...] = (Profiler, MetricsWriter, RegisteredCallbacks)
+HOOKS: tuple[type[Callback], ...] = (Profiler, RegisteredCallbacks, MetricsWriter)
+"""The writer comes last, so that a record has the metrics that the registered callbacks logged for it."""
 _ENDING = LoopRequest.PREEMPT | LoopRequest.STOP | LoopRequest.FAIL
 
 
@@ -70,7 +73,9 @@ class Loop:
             last_step=last_step,
         )
         self._prefetcher = DevicePrefetcher(self._loader, progress.schedule.recipe, job.mesh, depth=LAG + 2)
-        lineage = job.checkpointer.lineage
+        lineage, self._asked = job.checkpointer.lineage, CallbackRequests()
+        self._stop_after: float = math.inf
+        """The step after which a callback stops the run, once all processes know of it."""
         context = CallbackContext(
             progress.schedule,
             progress.step,
@@ -79,11 +84,13 @@ class Loop:
             job.events,
             lineage.run_id,
             progress.callbacks,
+            lineage.parent["step"] if lineage.parent else 0,
+            self._asked,
         )
         self._callbacks = [kind(context) for kind in HOOKS] if self._peers.is_leader else []
 
     def run(self) -> LoopRequest:
-        """Return the requests that ended it early, if any. The last step is then verified and sealed."""
+        """Returns the requests that ended it early, if any. By then the last step is verified and sealed."""
         with contextlib.closing(self):
             self._begin()
             while self._progress.step < self._last_step and self._goes_on():
@@ -98,14 +105,23 @@ class Loop:
             self._end()
         return self._agreed & _ENDING if self._progress.step < self._last_step else LoopRequest(0)
 
+    @property
+    def stopped_by(self) -> str | None:
+        """The callback that stopped the run, and its reason. Only the leader knows."""
+        stop = self._asked.stop
+        return str(stop) if stop and self._progress.step >= stop.last_step else None
+
     def close(self) -> None:
-        self._loader.close()
-        for callback in self._callbacks:
-            callback.close()
+        with contextlib.ExitStack() as stack:  # One that fails must not keep the others open.
+            for callback in reversed(self._callbacks):
+                stack.callback(callback.close)
+            self._loader.close()
 
     def _goes_on(self) -> bool:
-        """A job that replays steps ends on one that it has replayed, since the next job may be on other hosts."""
+        """With spot checks, a job takes one more step so as to end on a replayed one. The next may have other hosts."""
         step = self._progress.step
+        if step >= self._stop_after:
+            self._agreed |= LoopRequest.STOP
         if self._agreed & _ENDING and LoopRequest.FAIL not in self._agreed and self._checks.trusted(step) < step:
             self._checks.end_at(step + 1)
             return True
@@ -120,10 +136,18 @@ class Loop:
         with self._tracker.phase("data"):
             self._prefetcher.fill()
             self._peers.together("read the first batches", self._prefetcher.raise_error)
+        self._agree_on_stop()
         if self._progress.step > 0 and self._evaluation_is_due():
             logged = functools.partial(has_record, Path(self._config.run.dir, EVAL_FILE), self._progress.step)
             if not self._peers.from_leader("look for the last evaluation", logged):
                 self._evaluate()
+
+    def _agree_on_stop(self) -> None:
+        """While no step is in flight, the leader can tell the others directly, at the cost of one round trip."""
+        if self._config.extensions.callbacks:
+            stop = self._asked.stop
+            last_step = self._peers.from_leader("look for a callback's stop", lambda: stop and stop.last_step)
+            self._stop_after = last_step or math.inf
 
     def _launch(self) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -144,6 +168,8 @@ class Loop:
         wanted = self._job.stops.wanted(leader=self._peers.is_leader)
         if self._peers.is_leader and self._clock.due:
             wanted |= LoopRequest.SAVE
+        if self._asked.stop and self._progress.step + LAG >= self._asked.stop.last_step:
+            wanted |= LoopRequest.STOP_SOON
         saving = self._checkpointer.saving
         if self._clock.local and self._clock.local.due and not (self._milestone and saving):
             wanted |= LoopRequest.SAVE_LOCALLY
@@ -158,6 +184,8 @@ class Loop:
             metrics, seconds = result.metrics, result.seconds or 0.0
             self._tracker.step_done(result.step)
             self._agreed |= LoopRequest(int(metrics.requests))
+            if LoopRequest.STOP_SOON in self._agreed:
+                self._stop_after = min(self._stop_after, result.step + LAG)
             progress.targets += int(metrics.targets)
             progress.health = progress.health.after(config.divergence, float(metrics.loss), bool(metrics.skipped))
             self._watch(result.step, float(metrics.loss), bool(metrics.skipped))
@@ -187,7 +215,7 @@ class Loop:
             self._job.events.write("blown_up", step=step, first=watch.level + 1)
 
     def _seal_milestone(self) -> None:
-        """Before any later step is saved. A restart from that would never make the milestone again."""
+        """Waits for it before a later step is saved, since a restart from that step could not make it again."""
         if self._milestone not in (None, self._progress.step):
             self._checkpointer.join()
             self._checkpointer.raise_if_unfit()
@@ -243,6 +271,7 @@ class Loop:
             record = self._job.evaluator.run(self._progress.state.params, *self._schedule.position(self._progress.step))
         for callback in self._callbacks:
             callback.after_evaluation(record)
+        self._agree_on_stop()
         self._clock.passed(time.perf_counter() - started)
 
     def _end(self) -> None:

@@ -17,7 +17,10 @@ __all__ = ["Outcome", "Start", "train"]
 
 
 def train(config: Config, start: Start | None = None, peers: Peers | None = None) -> Outcome:
-    """Start or resume the run in `config.run.dir`. Pass `peers` if this process has already joined its job."""
+    """Start or resume the run in `config.run.dir`. Pass `peers` if this process has already joined its job.
+
+    Python lets only the main thread catch signals, so in any other thread SIGTERM and Ctrl-C do not save the run.
+    """
     tracker = PhaseTracker(config)
     alerts = Alerts(config, is_leader=find_rank_info(os.environ).rank == 0)
     with StopRequests(config.run) as stops, alerts, contextlib.ExitStack() as membership:

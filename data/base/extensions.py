@@ -31,6 +31,9 @@ class Registry:
     kind: str
     built_in: dict[str, Any] = field(default_factory=dict)
     """A value may be given as `module:attribute`, which is imported only when it is used."""
+    redefinable: bool = False
+    """Whether a notebook may register a name again when its cell is run again. Not for code that gets compiled, since
+    a cache may still hold the earlier program."""
 
     def registered(self) -> dict[str, Any]:
         _import_installed()
@@ -57,8 +60,11 @@ class Registry:
         return functools.partial(found, **options)
 
     def add(self, name: str, value: Any) -> None:
-        if name in self.built_in or REGISTERED[self.kind].setdefault(name, value) is not value:
+        earlier = REGISTERED[self.kind].get(name, value)
+        in_notebook = all(getattr(each, "__module__", None) == "__main__" for each in (earlier, value))
+        if name in self.built_in or not (earlier is value or (self.redefinable and in_notebook)):
             raise InputError(f"register: there is already a {self.kind} named {name!r}. Choose another name.")
+        REGISTERED[self.kind][name] = value
 
 
 def source_hash_of(kind: str, name: str) -> str | None:

@@ -18,10 +18,11 @@ INTERNAL_CONSTRUCTORS = ("Peers", "LongstrideError")
 def signatures():
     """Each public name's parameters, as [name, kind, default]. A config section's are its keys."""
     from longstride.data import api as data
+    from longstride.tools import api as tools
     from longstride.trainer import api as trainer
 
     found = {}
-    for module in (data, trainer):
+    for module in (data, trainer, tools):
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             hidden = name in INTERNAL_CONSTRUCTORS or hasattr(thing, "model_fields")

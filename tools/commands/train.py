@@ -68,6 +68,11 @@ def train(
 def _farewell(config: "Config", outcome: "Outcome") -> str:
     nearby = os.path.relpath(config.run.dir)
     folder = config.run.dir if nearby.startswith("..") else nearby
+    if outcome.stopped_by:
+        return (
+            f"Stopped with step {outcome.step} saved and verified in {folder}, by the callback {outcome.stopped_by}\n"
+            "To go on, change that callback's options or remove it from extensions.callbacks."
+        )
     if outcome.ending != "done":
         return f"Stopped with step {outcome.step} saved and verified in {folder}. Run the command again to go on."
     program = (

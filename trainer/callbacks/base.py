@@ -1,8 +1,9 @@
 """The hooks that the training loop calls, and what it passes to them."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
+from longstride.trainer.callbacks.requests import CallbackRequests
 from longstride.trainer.config import Config
 from longstride.trainer.metrics.events import Events, Record
 from longstride.trainer.run.schedule import TrainingSchedule
@@ -24,10 +25,21 @@ class CallbackContext:
     run_id: str = ""
     saved: dict[str, Any] = field(default_factory=dict)
     """The `callbacks` item of the checkpoint that was restored. The next one holds what is in here by then."""
+    branched_at: int = 0
+    """The last step that a parent run took."""
+    requests: CallbackRequests = field(default_factory=CallbackRequests)
 
     @property
     def config(self) -> Config:
         return self.schedule.config
+
+    def log_metric(self, name: str, value: SupportsFloat) -> None:
+        """Adds a number to `extra` in this step's line of metrics.jsonl, or in `after_evaluation` of eval.jsonl."""
+        self.requests.add_metric(name, value)
+
+    def stop(self, reason: str) -> None:
+        """Saves and stops the run: in `after_evaluation` at that step, and otherwise `STOP_DELAY` steps later."""
+        self.requests.add_stop(reason)
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class FinishedStep:
     step: int
     metrics: "StepMetrics"
     targets: int
-    """In the whole run so far."""
+    """The number of scored positions in the whole run so far."""
     seconds: float
     data_wait: float
     bytes_fetched: float
@@ -62,10 +74,10 @@ class Callback:
         """Called once `after_step` has seen `step`."""
 
     def state(self) -> Any:
-        """JSON values for the checkpoint, asked of a registered callback after `before_save`."""
+        """JSON values to save in the checkpoint. It is called after `before_save`."""
 
     def restore(self, state: Any) -> None:
-        """Takes them back, before any other call, unless the checkpoint has none."""
+        """Takes what `state` returned for the restored checkpoint, if anything. It is called before any other hook."""
 
     def finish(self) -> None:
         """Called once the last checkpoint is sealed."""

@@ -8,14 +8,13 @@ import jax
 
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
 from longstride.trainer.checkpoint.format.fingerprint import to_hex
-from longstride.trainer.checkpoint.tiers import SET_ASIDE_FOLDER
 from longstride.trainer.distributed.stop_requests import LoopRequest
 from longstride.trainer.metrics.breakdown import by_layer, by_source
 from longstride.trainer.metrics.events import Record
 from longstride.trainer.metrics.sinks import Ending, SinkContext, Sinks
-from longstride.trainer.metrics.step_log import METRICS_FILE
 from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.parallel.gpu_specs import peak_flops
+from longstride.trainer.run.metrics_history import abandoned_metrics_file
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 class MetricsWriter(Callback):
     def __init__(self, context: CallbackContext) -> None:
         self._schedule, self._events, config = context.schedule, context.events, context.schedule.config
-        kept = Path(config.run.dir, SET_ASIDE_FOLDER, f"generation-{context.generation - 1}-{METRICS_FILE}")
+        kept = abandoned_metrics_file(Path(config.run.dir), context.generation)
         last_tokens = self._schedule.recipe.tokens_after(context.last_step)
         abandoned = kept if context.generation else None
         self._sinks = Sinks(
@@ -39,12 +38,12 @@ class MetricsWriter(Callback):
         )
         peak = peak_flops(jax.local_devices()[0].device_kind, config.model.compute_dtype)
         self._peak = peak and peak * jax.device_count()
-        self._told_of_crowding = False
+        self._told_of_crowding, self._asked = False, context.requests
         self._requests, self._step, self._last_step = LoopRequest(0), context.step, context.last_step
 
     def after_step(self, finished: FinishedStep) -> None:
         self._requests, self._step = self._requests | LoopRequest(int(finished.metrics.requests)), finished.step
-        record = self._describe(finished)
+        record = self._asked.with_metrics("train", self._describe(finished))
         self._sinks.each(lambda sink: sink.write("train", record))
         if record["skipped"]:
             log.warning("Step %d: the gradient is not finite, so the update is skipped.", finished.step)
@@ -58,13 +57,15 @@ class MetricsWriter(Callback):
             )
 
     def after_evaluation(self, record: Record) -> None:
+        record = self._asked.with_metrics("eval", record)
         self._sinks.each(lambda sink: sink.write("eval", record))
 
     def before_save(self, step: int) -> None:
         self._sinks.each(lambda sink: sink.sync())
 
     def finish(self) -> None:
-        is_as_asked = self._step >= self._last_step or LoopRequest.STOP in self._requests
+        last_step = min(self._last_step, self._asked.stop.last_step) if self._asked.stop else self._last_step
+        is_as_asked = self._step >= last_step or LoopRequest.STOP in self._requests
         ending: Ending = "failed" if LoopRequest.FAIL in self._requests else "finished" if is_as_asked else "preempted"
         self._sinks.each(lambda sink: sink.flush(ending))
 

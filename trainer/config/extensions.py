@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 from longstride.data.base.extensions import Registry
 from longstride.data.base.schema import SecretOptions, Section, resolve_location
 
-CALLBACKS = Registry("callback")
+CALLBACKS = Registry("callback", redefinable=True)
 
 
 class Hashable(dict[str, Any]):

@@ -1,8 +1,8 @@
-"""From a file or a shipped name, its `extends` chain and `a.b=value` overrides to a checked config, and back."""
+"""Turns a file or a dict, with what it `extends` and any overrides, into a checked config; and writes one back."""
 
 import difflib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,21 +18,31 @@ from longstride.data.base.redaction import map_texts, redact, without_credential
 from longstride.data.base.schema import WITH_SECRETS, sections_in
 from longstride.trainer.config import Config
 from longstride.trainer.config.private import keep_secrets, restore_secrets
-from longstride.trainer.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
+from longstride.trainer.config.yaml_text import MAX_DEPTH, as_parsed, parse_yaml, read_yaml
 
 MAX_EXTENDS = 16
 _MAX_PROBLEMS_SHOWN = 10
 _UNION_MEMBERS = ("function-", "constrained-", "literal[")
 """How pydantic names the types that a key may have, in the place of an error."""
+Overrides = Sequence[str] | Mapping[str, Any]
 S = TypeVar("S", bound=BaseModel)
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Load a YAML file or a shipped config by name, and import the extensions that it lists.
+def load_config(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """Load a YAML file, a shipped config by name or a dict, and import the extensions that it lists.
 
-    A run with no `run.dir` goes to `runs/<the file's name>`.
+    A file with no `run.dir` goes to `runs/<the file's name>`.
     """
-    return _checked(_read(source), overrides, str(source))
+    if isinstance(source, Mapping):
+        given, where = as_parsed(source, "config"), "config"
+        values = apply_overrides(_bases(given.pop("extends", None), where, Path(), ()), given)
+    else:
+        path, where = find_config(str(source), Path()), str(source)
+        values = _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_bases(path, ()))
+    config = validate(Config, apply_overrides(values, overrides), where)
+    import_extensions(config.extensions.modules)
+    config.optimizer.find_schedule()
+    return config
 
 
 def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -73,8 +83,17 @@ def find_config(name: str, beside: Path, skip: Path | None = None) -> Path:
     )
 
 
-def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Set each `a.b=value`. A value in brackets or quotes is YAML; any other is taken as it was typed."""
+def apply_overrides(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Set each `a.b=value`. A value in brackets or quotes is YAML; any other is taken as it was typed.
+
+    In a dict, a dotted key replaces its value in the same way, and a nested dict is merged as a file's would be.
+    """
+    if isinstance(overrides, Mapping):
+        for key, value in as_parsed(overrides, "overrides").items():
+            if not all(names := key.split(".")) or len(names) > MAX_DEPTH:
+                raise InputError(f"{redact(key)[:200]!r} is not a config key. Write one like train.length.")
+            values = _replaced(values, names, value, key) if len(names) > 1 else _merge(values, {key: value})
+        return values
     for override in overrides:
         key, equals, text = override.partition("=")
         names, text = key.strip().split("."), text.strip()
@@ -104,17 +123,6 @@ def validate_stored(kind: type[S], values: Any, where: str) -> S:
     return validate(kind, map_texts(values, without_credentials), where)
 
 
-def _read(source: str | Path) -> dict[str, Any]:
-    path = find_config(str(source), Path())
-    return _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_bases(path, ()))
-
-
-def _checked(values: dict[str, Any], overrides: Sequence[str], where: str) -> Config:
-    config = validate(Config, apply_overrides(values, overrides), where)
-    import_extensions(config.extensions.modules)
-    return config
-
-
 def _dump_whole(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", context=WITH_SECRETS)
 
@@ -131,15 +139,20 @@ def _read_with_bases(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(values, dict):
         found = "is empty" if values is None else "holds no keys"
         raise InputError(f"{path} {found}. A config has sections such as `model:` and `data:`.")
-    bases = values.pop("extends", None) or []
-    merged: dict[str, Any] = {}
-    for base in bases if isinstance(bases, list) else [bases]:
-        if not isinstance(base, str):
-            raise InputError(f"{path}: extends takes a path or a shipped name, or a list of them.")
-        found_base = find_config(base, path.parent, skip=path.resolve())
-        merged = _merge(merged, _read_with_bases(found_base, (*chain, path.resolve())))
+    bases = _bases(values.pop("extends", None), str(path), path.parent, (*chain, path.resolve()))
     # A bare `model:` line is an empty section, not a wish to drop the base's.
-    return _merge(merged, {key: {} if value is None else value for key, value in values.items()})
+    return _merge(bases, {key: {} if value is None else value for key, value in values.items()})
+
+
+def _bases(extends: Any, where: str, folder: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+    """The merged files that `extends` names. `chain` has the files that led here, ending with the one that extends."""
+    merged: dict[str, Any] = {}
+    for base in extends if isinstance(extends, list) else filter(None, [extends]):
+        if not isinstance(base, str):
+            raise InputError(f"{where}: extends takes a path or a shipped name, or a list of them.")
+        found = find_config(base, folder, skip=chain[-1] if chain else None)
+        merged = _merge(merged, _read_with_bases(found, chain))
+    return merged
 
 
 def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `optimizer:` section."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -11,13 +12,19 @@ from longstride.trainer.config.extensions import Options
 
 MAX_LOSS_SCALE = 2.0**24
 OPTIMIZERS = Registry("optimizer", {name: f"longstride.trainer.optimizer.{name}:{name}" for name in ("adamw", "muon")})
+_Schedule = Literal["cosine", "linear", "wsd", "constant"]
+SCHEDULES = Registry(
+    "schedule",
+    {name: f"longstride.trainer.optimizer.schedule:{name}" for name in get_args(_Schedule)},
+    redefinable=True,
+)
 
 
 class MuonConfig(Section):
     momentum: float = Field(default=0.95, ge=0, lt=1)
     """The decay of the running gradient that is made orthogonal."""
     steps: Positive = Field(default=5, le=100)
-    """Of the Newton-Schulz iteration."""
+    """The number of Newton-Schulz iterations."""
     exclude: tuple[str, ...] = ()
     """Patterns of matrices that AdamW trains, as it does tables, routers, norms and biases."""
 
@@ -30,8 +37,10 @@ class OptimizerConfig(Section):
     muon: MuonConfig = MuonConfig()
     lr: float = Field(default=3e-4, ge=0)
     """The peak rate."""
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """The shape after the warm-up. `wsd` is stable, then linear."""
+    schedule: _Schedule | str = "cosine"
+    """The shape after the warm-up: one of these, or a registered name. `wsd` is stable, then linear."""
+    schedule_options: Options = {}
+    """For a registered schedule."""
     warmup: Length = Span(10, "steps")
     """A linear rise. Its unit, steps or tokens, is the one by which the whole schedule advances."""
     decay: Length | None = None
@@ -39,12 +48,12 @@ class OptimizerConfig(Section):
     horizon: Length | None = None
     """Where the schedule reaches its final rate, and stays. By default the end of the run."""
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
-    """The floor, as a share of `lr`."""
+    """The rate at the horizon, as a share of `lr`."""
 
     beta1: float = Field(default=0.9, ge=0, lt=1)
     """The decay of AdamW's first moment."""
     beta2: float = Field(default=0.95, ge=0, lt=1)
-    """That of its second."""
+    """The decay of AdamW's second moment."""
     eps: float = Field(default=1e-8, gt=0)
     """Added to the root of the second moment."""
     weight_decay: float = Field(default=0.1, ge=0)
@@ -62,11 +71,15 @@ class OptimizerConfig(Section):
     first_moment_dtype: Literal["float32", "bfloat16"] = "float32"
     """`bfloat16` saves a sixth of the state."""
     reduce_dtype: Literal["float32", "mixed", "bfloat16"] = "float32"
-    """In which gradients are sent between devices and summed. `mixed` sends bfloat16 and sums in float32."""
+    """The dtype in which gradients are sent between devices and summed. `mixed` sends bfloat16 and sums in float32."""
     initial_loss_scale: MayChange[float] = Field(default=2.0**15, ge=1, le=MAX_LOSS_SCALE)
     """For float16."""
     loss_scale_window: Positive = Field(default=2000, lt=2**31)
     """With float16, this many finite steps in a row double the loss scale."""
+
+    def find_schedule(self) -> Callable[[Any], Any]:
+        """A function from a `SchedulePoint` to a share of `lr`."""
+        return SCHEDULES.find(self.schedule, self.schedule_options, "optimizer.schedule")  # type: ignore[no-any-return]
 
     @model_validator(mode="after")
     def _options_are_read(self) -> Self:
@@ -82,6 +95,6 @@ class OptimizerConfig(Section):
                     f"{name} is in {span.unit} but warmup is in {self.warmup.unit}. "
                     "The schedule advances by one of them: give both in the same unit"
                 )
-        if self.decay is not None and self.schedule != "wsd":
+        if self.decay is not None and self.schedule != "wsd" and self.schedule in SCHEDULES.built_in:
             raise ValueError(f"decay is a part of the wsd schedule, but the schedule is {self.schedule}")
         return self

@@ -1,15 +1,18 @@
 """Reads YAML into dicts, lists and text, leaving the meaning of each scalar to the config's types."""
 
 import itertools
+import numbers
+import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from longstride.data.base.errors import InputError
+from longstride.data.base.units import Span
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -51,6 +54,24 @@ def parse_yaml(content: str | bytes, where: str) -> Any:
             raise InputError(f"{where}: this is not valid YAML: {str(error).splitlines()[0]}.") from error
         line = content.count(b"\n", 0, error.position) + 1
         raise InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def as_parsed(value: Any, where: str, path: tuple[str, ...] = ()) -> Any:
+    """Python values as `parse_yaml` gives those of a file, so that the config's types read both in the same way."""
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{where}: a config nests at most {MAX_DEPTH} levels deep.")
+    if value is None:
+        return None
+    if isinstance(value, str | numbers.Real | os.PathLike | Span):
+        return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): as_parsed(item, where, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_parsed(item, where, (*path, str(place))) for place, item in enumerate(value)]
+    raise InputError(
+        f"{where}: {'.'.join(path)} is of the type {type(value).__name__}. "
+        "A config holds only text, numbers, booleans, paths, None, lists and dicts."
+    )
 
 
 def _look_alike(text: str) -> str:

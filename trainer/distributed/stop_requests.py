@@ -30,6 +30,8 @@ class LoopRequest(enum.IntFlag):
     FAIL = 8
     """This process has an error that the others must hear of."""
     SAVE_LOCALLY = 16
+    STOP_SOON = 32
+    """A callback's stop, which takes effect at a fixed step however early a process reads it."""
 
 
 class StopRequests:

@@ -1,5 +1,7 @@
 """Evaluates a stored step, on whatever devices are at hand."""
 
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from jax.sharding import Mesh
@@ -7,11 +9,15 @@ from jax.sharding import Mesh
 from longstride.data.base.errors import InputError
 from longstride.data.sampling.recipe import Recipe
 from longstride.trainer.checkpoint.format.stored import StoredStep
+from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.restore import restore_tree
 from longstride.trainer.config import Config, TrainConfig
+from longstride.trainer.config.loader import Overrides
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
+from longstride.trainer.distributed.join import joined
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.evaluation.evaluator import Evaluator
+from longstride.trainer.evaluation.request import evaluation_config
 from longstride.trainer.evaluation.sets import TrainedOn
 from longstride.trainer.evaluation.stored_tokenizer import prompting_tokenizer, stored_record
 from longstride.trainer.metrics.events import Record
@@ -21,6 +27,22 @@ from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.state import abstract_state
 
 _TOKENS_A_DEVICE = 4096
+
+
+def evaluate(
+    checkpoint: str | Path,
+    overrides: Overrides = (),
+    *,
+    sets: Mapping[str, str | Path] | None = None,
+    tasks: Mapping[str, str | Path] | None = None,
+    peers: Peers | None = None,
+) -> Record:
+    """Evaluates a checkpoint on its run's sets and tasks, or on these. The result is like a line of eval.jsonl."""
+    stored = locate(checkpoint)
+    named_sets, named_tasks = ([f"{name}={path}" for name, path in (each or {}).items()] for each in (sets, tasks))
+    config = evaluation_config(stored, named_sets, overrides, named_tasks)
+    with contextlib.nullcontext(peers) if peers else joined(config) as job:
+        return evaluate_checkpoint(stored, config, job)
 
 
 def evaluate_checkpoint(stored: StoredStep, config: Config, peers: Peers) -> Record:

@@ -1,6 +1,6 @@
 """Builds the configs that `eval` and `sample` run with, and finds the result to compare with. Imports no JAX."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.checkpoint.tiers import CHECKPOINTS_FOLDER
 from longstride.trainer.config import Config
 from longstride.trainer.config.foreign import as_recorded, check_sources, described
-from longstride.trainer.config.loader import apply_overrides, validate
+from longstride.trainer.config.loader import Overrides, apply_overrides, validate
 from longstride.trainer.evaluation.results import read_results
 from longstride.trainer.metrics.events import Record
 
@@ -19,7 +19,7 @@ _SECTIONS = ("model", "data", "eval", "mesh", "xla", "launch", "extensions")
 
 
 def evaluation_config(
-    stored: StoredStep, sets: Sequence[str], overrides: Sequence[str], tasks: Sequence[str] = ()
+    stored: StoredStep, sets: Sequence[str], overrides: Overrides, tasks: Sequence[str] = ()
 ) -> Config:
     """The checkpoint's model, packing, sets and tasks, but nothing that was chosen for its cluster.
 
@@ -39,7 +39,8 @@ def evaluation_config(
     if unused := [section for section in values if section not in _SECTIONS]:
         raise InputError(f"{unused[0]} has no bearing on an evaluation. It reads: {', '.join(_SECTIONS)}.")
     check_rope_length(stored, config.model)
-    check_sources(recorded, config, "eval", [*sets, *overrides], where)
+    typed = [repr(overrides)] if isinstance(overrides, Mapping) else overrides
+    check_sources(recorded, config, "eval", [*sets, *typed], where)
     import_extensions(config.extensions.modules)  # Only an override can list any.
     if not config.eval.enabled:
         raise InputError(f"{stored.location} names no validation set. Give one, like: --set web=corpus/web/validation")

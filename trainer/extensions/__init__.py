@@ -9,14 +9,15 @@ from longstride.data.formats.registry import FORMATS
 from longstride.data.formats.shard import Format, Layout
 from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.config.extensions import CALLBACKS
-from longstride.trainer.config.optimizer import OPTIMIZERS
+from longstride.trainer.config.optimizer import OPTIMIZERS, SCHEDULES
 from longstride.trainer.extensions.source_hash import source_hash
 from longstride.trainer.model.parts import PARTS
 from longstride.trainer.model.parts.part import Activation, Part, Weight
+from longstride.trainer.optimizer.schedule import SchedulePoint
 
-__all__ = ["Activation", "Callback", "Format", "InputError", "Layout", "Part", "Weight", "register"]
+__all__ = ["Activation", "Callback", "Format", "InputError", "Layout", "Part", "SchedulePoint", "Weight", "register"]
 
-_REGISTRIES = {registry.kind: registry for registry in (*PARTS.values(), OPTIMIZERS, CALLBACKS, FORMATS)}
+_REGISTRIES = {registry.kind: registry for registry in (*PARTS.values(), OPTIMIZERS, SCHEDULES, CALLBACKS, FORMATS)}
 
 
 def register(kind: str, name: str, value: Any) -> None:
@@ -28,5 +29,5 @@ def register(kind: str, name: str, value: Any) -> None:
     if (kind, name) == ("layer", "sublayers"):
         raise InputError("register: there is already a layer named 'sublayers'. Choose another name.")
     _REGISTRIES[kind].add(name, value)
-    if kind != "callback":  # A callback only watches.
+    if kind != "callback":  # A callback cannot change what a step computes.
         SOURCE_HASHES[kind, name] = source_hash(value, sys._getframe(1).f_code.co_filename)

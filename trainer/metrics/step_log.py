@@ -80,6 +80,14 @@ def has_record(path: Path, step: int) -> bool:
         return _end_of_step(file.fileno(), step)[1] == step
 
 
+def last_record(path: Path, step: int) -> Record | None:
+    """The last one up to `step`, if the file has any and can be read."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        sound = (record for _, record in _backwards(file.fileno()) if is_sound_step(record))
+        return next((record for record in sound if record["step"] <= step), None)
+    return None
+
+
 def records_after(path: Path, step: int) -> Iterator[Record]:
     """Of a file that may be growing, or not be there."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:

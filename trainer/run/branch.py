@@ -85,8 +85,8 @@ def branch_schedule(
     recipe = continue_recipe(saved.recipe, wanted.recipe, step, accept_changes=True, new_stage=new_stage)
     schedule, before, after = TrainingSchedule(wanted.config, recipe), saved.config, wanted.config
     found = [change for change in changes(before, after) if change.key != "run.dir"]
-    if (rate := schedule.lr(step + 1)) != saved.lr(step + 1):
-        found.append(Change(f"the learning rate of step {step + 1}", saved.lr(step + 1), rate))
+    if rate := schedule.rate_change(saved, step + 1):
+        found.append(rate)
     warm_up_changed = after.optimizer.warmup != before.optimizer.warmup
     if warm_up_changed and not new_stage and recipe.last_step(after.optimizer.warmup) <= step:
         log.warning("optimizer.warmup is over by step %d. To warm up from there, branch with --new-stage.", step)

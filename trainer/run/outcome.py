@@ -1,7 +1,7 @@
 """How a job is asked to start, and how it ended."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from longstride.data.base.errors import Exit, InputError
 from longstride.trainer.run.divergence import DivergedError
@@ -39,6 +39,13 @@ class Outcome:
     step: int | None
     """The newest verified step; None if a stop file kept the job from starting."""
     is_leader: bool = True
+    """Whether this is rank 0, which alone has the fields below."""
+    metrics: dict[str, Any] | None = field(default=None, compare=False)
+    """The last line of metrics.jsonl up to `step`."""
+    evaluation: dict[str, Any] | None = field(default=None, compare=False)
+    """The last line of eval.jsonl up to `step`."""
+    stopped_by: str | None = None
+    """The callback that stopped the run, and its reason."""
 
     @property
     def exit_code(self) -> int:

@@ -36,6 +36,7 @@ class TrainingSchedule:
         if self.total_steps > MAX_STEPS:
             raise InputError(f"train.length: a run has at most {MAX_STEPS:,} steps, and this has {self.total_steps:,}.")
         self.recipe.check_epochs(self.total_steps)
+        self.lr(self.total_steps)  # So that a faulty schedule is found at the start, not after the warm-up.
 
     def position(self, step: int) -> tuple[int, int]:
         return step, self.recipe.tokens_after(step)
@@ -54,6 +55,15 @@ class TrainingSchedule:
             total_steps=self.total_steps - steps_before,
             total_tokens=self.total_tokens - tokens_before,
         )
+
+    def rate_change(self, saved: "TrainingSchedule", step: int) -> Change | None:
+        try:
+            saved.config.optimizer.find_schedule()
+        except InputError:  # Its code is gone or takes other options, and the config's own changes say so.
+            return None
+        before, now = saved.lr(step), self.lr(step)
+        is_same = math.isclose(before, now, rel_tol=1e-12)
+        return None if is_same else Change(f"the learning rate of step {step}", before, now)
 
     def sample_rates(self) -> list[dict[str, float]]:
         """The learning rate at the stage's first step, at the end of its warm-up, and after each tenth of it."""
@@ -80,9 +90,9 @@ class TrainingSchedule:
         schedule = TrainingSchedule(self.config, recipe)
         every_change = changes(saved.config, self.config)
         altering = [*(change for change in every_change if change.alters_trajectory), *code]
-        if not math.isclose(saved.lr(step), schedule.lr(step), rel_tol=1e-12):
+        if rate := schedule.rate_change(saved, step):
             altering += [change for change in every_change if change.key == "train.length"]
-            altering.append(Change(f"the learning rate of step {step}", saved.lr(step), schedule.lr(step)))
+            altering.append(rate)
         if altering and not accept_changes:
             diff = "".join(f"\n  {change}" for change in altering)
             raise InputError(

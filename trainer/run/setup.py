@@ -79,9 +79,14 @@ def prepare(config: Config, peers: Peers) -> JobSetup:
 
 
 def code_in_use(config: Config, catalog: Catalog | None = None) -> dict[str, str]:
-    """A hash of the code of each registered part, optimizer and format that decides the steps."""
+    """A hash of the code of each registered part, optimizer, schedule and format that decides the steps."""
     formats = [("format", source.format) for source in catalog.sources.values()] if catalog else []
-    used = [*config.model.parts, ("optimizer", config.optimizer.kind), *formats]
+    used = [
+        *config.model.parts,
+        ("optimizer", config.optimizer.kind),
+        ("schedule", config.optimizer.schedule),
+        *formats,
+    ]
     found = ((name, extensions.source_hash_of(*name)) for name in used)
     return {" ".join(name): source_hash for name, source_hash in found if source_hash}
 

@@ -1,9 +1,16 @@
+from pathlib import Path
+
 import pytest
 
 from longstride.data.base.errors import InputError
+from longstride.data.base.extensions import REGISTERED
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.optimizer import OptimizerConfig
 from longstride.trainer.optimizer.schedule import learning_rate
+from support.commands import call
+from support.runs import metrics, tiny_config
+
+EXAMPLE = (Path(__file__).parents[3] / "examples/inverse_sqrt.py").read_text()
 
 
 def rates(steps, total=110, tokens=lambda step: 1000 * step, **settings):
@@ -52,3 +59,32 @@ def test_runs_with_no_warm_up_or_shorter_than_it():
 def test_contradictions_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         rates([1], **settings)
+
+
+@pytest.mark.parametrize("share", [-0.1, float("nan"), float("inf"), None, "1"])
+def test_a_registered_schedule_must_return_a_share(monkeypatch, share):
+    monkeypatch.setitem(REGISTERED, "schedule", {"odd": lambda point: share})
+    with pytest.raises(InputError, match=f"optimizer.schedule: odd returned {share!r} at 20 steps"):
+        rates([20], schedule="odd")
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_registered_schedule_is_planned_trained_and_pinned(tmp_path, monkeypatch):
+    def command(*words, text=EXAMPLE, schedule="inverse_sqrt", options="{power: 1}"):
+        monkeypatch.setitem(REGISTERED, "schedule", {})
+        (module := tmp_path / f"copy{len(list(tmp_path.iterdir()))}.py").write_text(text)
+        settings = f"optimizer={{lr: 0.006, warmup: 2 steps, schedule: {schedule}, schedule_options: {options}}}"
+        return call(*words, tiny_config(tmp_path), settings, f"extensions.modules=[{module}]")
+
+    planned = command("data", "plan", "--json").expect(0).json["learning_rate"]
+    assert {rate["step"]: rate["lr"] for rate in planned}[6] == pytest.approx(0.002)
+    assert "unexpected keyword argument 'powr'" in command("plan", options="{powr: 1}").expect(2).err
+    for stop in (3, 4):
+        command("train", f"--stop-at={stop}").expect(0)
+    assert [record["lr"] for record in metrics(tmp_path / "run")] == pytest.approx([0.003, 0.006, 0.004, 0.003])
+    edited = EXAMPLE.replace("return", "return 0 if point.now > 20 else")
+    assert "the code of schedule inverse_sqrt" in command("train", text=edited).expect(2).err
+    without_it = {"text": "", "schedule": "constant", "options": "{}"}
+    assert "optimizer.schedule: inverse_sqrt -> constant" in command("train", **without_it).expect(2).err
+    command("train", "--stop-at=5", "--accept-changes", **without_it).expect(0)
+    assert metrics(tmp_path / "run")[-1]["lr"] == 0.006
