@@ -11,7 +11,7 @@ from longstride.trainer.checkpoint.format.fingerprint import to_hex
 from longstride.trainer.distributed.stop_requests import LoopRequest
 from longstride.trainer.metrics.breakdown import by_layer, by_source
 from longstride.trainer.metrics.events import Record
-from longstride.trainer.metrics.sinks import Ending, SinkContext, Sinks
+from longstride.trainer.metrics.sinks import SinkContext, Sinks, TrackerStatus
 from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.parallel.gpu_specs import peak_flops
 from longstride.trainer.run.metrics_history import abandoned_metrics_file
@@ -66,7 +66,9 @@ class MetricsWriter(Callback):
     def finish(self) -> None:
         last_step = min(self._last_step, self._asked.stop.last_step) if self._asked.stop else self._last_step
         is_as_asked = self._step >= last_step or LoopRequest.STOP in self._requests
-        ending: Ending = "failed" if LoopRequest.FAIL in self._requests else "finished" if is_as_asked else "preempted"
+        ending: TrackerStatus = (
+            "failed" if LoopRequest.FAIL in self._requests else "finished" if is_as_asked else "preempted"
+        )
         self._sinks.each(lambda sink: sink.flush(ending))
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from longstride.data.base.redaction import redact
 from longstride.trainer.metrics.events import Record, decode_record
-from longstride.trainer.metrics.sinks import Ending, Sink, SinkContext, curves
+from longstride.trainer.metrics.sinks import Sink, SinkContext, TrackerStatus, curves
 from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE, last_step_made_by, records_after
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Follower(Sink):
         self.settings = getattr(context.config.log, self.name)
         self.wait_seconds = context.config.log.tracker_wait
         self._closing, self._key = threading.Event(), (self.name, context.run_dir)
-        self._ending: Ending = "failed"
+        self._ending: TrackerStatus = "failed"
         self._has_ended = False
         if self.settings:
             before = _threads.get(self._key)
@@ -78,16 +78,16 @@ class Follower(Sink):
         """Stores the points, and then `sent`."""
         raise NotImplementedError
 
-    def disconnect(self, ending: Ending, sent: Sent) -> None:
+    def disconnect(self, ending: TrackerStatus, sent: Sent) -> None:
         raise NotImplementedError
 
-    def flush(self, ending: Ending = "finished") -> None:
+    def flush(self, ending: TrackerStatus = "finished") -> None:
         self._end(self.wait_seconds, ending)
 
     def close(self) -> None:
         self._end(min(self.wait_seconds, self.close_seconds), "failed")
 
-    def _end(self, seconds: float, ending: Ending) -> None:
+    def _end(self, seconds: float, ending: TrackerStatus) -> None:
         if self.settings and not self._closing.is_set():
             self._ending = ending
             self._closing.set()

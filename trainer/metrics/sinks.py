@@ -15,8 +15,8 @@ from longstride.trainer.metrics.events import Record
 
 log = logging.getLogger(__name__)
 Group = Literal["train", "eval"]
-Ending = Literal["finished", "preempted", "failed"]
-"""Of a job. One that exits 0 has finished, even if it was asked to stop early."""
+TrackerStatus = Literal["finished", "preempted", "failed"]
+"""How a tracker shows the end of a job. One that exits 0 has finished, even if it was asked to stop early."""
 SINKS = Registry(
     "sink",
     {
@@ -63,7 +63,7 @@ class Sink:
     def sync(self) -> None:
         """Called before each save."""
 
-    def flush(self, ending: Ending = "finished") -> None:
+    def flush(self, ending: TrackerStatus = "finished") -> None:
         """Called after the last step, and may wait."""
 
     def close(self) -> None:

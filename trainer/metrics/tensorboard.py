@@ -4,7 +4,7 @@ import time
 
 from longstride.data.base import durable
 from longstride.trainer.metrics.follower import Follower, Point, Sent
-from longstride.trainer.metrics.sinks import Ending, SinkContext
+from longstride.trainer.metrics.sinks import SinkContext, TrackerStatus
 
 
 class TensorBoard(Follower):
@@ -39,6 +39,6 @@ class TensorBoard(Follower):
         self._writer.flush()
         durable.write_bytes(self._sent_file, sent.encode().encode())
 
-    def disconnect(self, ending: Ending, sent: Sent) -> None:
+    def disconnect(self, ending: TrackerStatus, sent: Sent) -> None:
         self.send([], sent)
         self._writer.close()

@@ -17,7 +17,7 @@ from longstride.trainer.config.changes import flatten
 from longstride.trainer.config.log import LogConfig
 from longstride.trainer.config.private import require_secrets
 from longstride.trainer.metrics.follower import FILES, Follower, Point, Sent
-from longstride.trainer.metrics.sinks import Ending
+from longstride.trainer.metrics.sinks import TrackerStatus
 
 _SENT, _RUN_ID = "longstride_sent", "longstride_run_id"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
@@ -79,7 +79,7 @@ class WeightsAndBiases(Follower):
             self._run.log(values)
         self._run.summary[_SENT] = sent.encode()
 
-    def disconnect(self, ending: Ending, sent: Sent) -> None:
+    def disconnect(self, ending: TrackerStatus, sent: Sent) -> None:
         if ending == "preempted":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(ending != "finished"))
@@ -112,7 +112,7 @@ class MLflow(Follower):
         self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
         self._client.set_tag(self._run_id, _SENT, sent.encode(), synchronous=True)
 
-    def disconnect(self, ending: Ending, sent: Sent) -> None:
+    def disconnect(self, ending: TrackerStatus, sent: Sent) -> None:
         self._client.set_terminated(self._run_id, "KILLED" if ending == "preempted" else ending.upper())
 
     def _find_run(self) -> Any:
