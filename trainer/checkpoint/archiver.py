@@ -52,7 +52,7 @@ class Archiver:
         return {stored.step for stored in list(self._waiting)}
 
     def is_due(self, position: tuple[int, int]) -> bool:
-        """Whether a save at this (step, tokens) is to be archived. A last copy in the future delays nothing."""
+        """Whether to archive a save at this (step, tokens). It is due too if the clock has been set back."""
         if isinstance(self._every, Span) and self._every.unit == "seconds":
             return not 0 <= time.time() - self._archived_at < self._every.seconds
         return crosses(self._every, self._position, position)
@@ -70,7 +70,7 @@ class Archiver:
         self.add(*owed)
 
     def after_seal(self, stored: StoredStep, position: tuple[int, int]) -> None:
-        """The archive hears of every seal, whether or not it gets the step."""
+        """The archive gets the new lineage after every seal, whether or not it gets the step."""
         self._position, self._has_sealed = position, True
         if stored.for_archive:
             self._archived_at = time.time()

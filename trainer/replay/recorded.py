@@ -26,9 +26,9 @@ from longstride.trainer.run.recipe import RECIPE_FILE, read_recipe
 class Recorded:
     run_dir: Path
     steps: range
-    """Those that are compared. The replay begins earlier, at `origin`."""
+    """The steps that are compared. The replay begins earlier, at `origin`."""
     origin: StoredStep | None
-    """None is the run's step 0."""
+    """The checkpoint that the replay starts from, or None for step 0."""
     recipe: Recipe
     records: dict[int, Record]
     checkpoints: dict[int, StoredStep]
@@ -89,7 +89,7 @@ class Recorded:
         return stored
 
     def _stored_config(self) -> tuple[Any, str]:
-        """And where it is from. The run folder has only that of the last start."""
+        """The config of these steps, and where it was found. The run folder has only the last start's."""
         changes = sorted(event.get("step") or 0 for event in self.events if event["event"] == "config_changed")
         if not (later := [step for step in changes if step > self.origin_step]):
             return read_yaml(self.run_dir / CONFIG_FILE), str(self.run_dir / CONFIG_FILE)
@@ -102,7 +102,7 @@ class Recorded:
         return stored.item("config"), f"the config of {stored.location}"
 
     def starts(self) -> list[Record]:
-        """Those of the job's starts whose work the replay repeats, newest first."""
+        """The `start` events of the jobs whose steps the replay repeats, newest first."""
         found, until = [], self.steps[-1]
         for event in reversed(self.events):
             if event["event"] == "start" and (event.get("step") or 0) < until > self.origin_step:

@@ -22,7 +22,7 @@ _OUTPUT_SHOWN = 2000
 
 
 class Alerts:
-    """Listens to the events that this process writes. Commands run in order in a thread, which leaving waits for."""
+    """Listens to this process's events. The commands run in order in one thread, and `with` waits for them."""
 
     def __init__(self, config: Config, *, is_leader: bool = True) -> None:
         require_secrets("log.alert_command", config.log.alert_command)

@@ -1,4 +1,4 @@
-"""What a run's step 0 was made from. The keys that say so are free on resume, so it is recorded. Imports no JAX."""
+"""Records what a run's step 0 was made from, since the keys that say so may change on resume. Imports no JAX."""
 
 import contextlib
 from dataclasses import asdict, dataclass, replace
@@ -25,7 +25,7 @@ class Beginning:
     init_std: float
     initial_loss_scale: float
     step: int | None = None
-    """The checkpoint that `init_from` named at the time. A run folder names another once that run trains on."""
+    """The checkpoint that `init_from` resolved to. If it names a run, that run may since have saved newer ones."""
     weights: str | None = None
     """A hash of that checkpoint's weights."""
 
@@ -96,7 +96,7 @@ def choose_beginning(
 
 
 def refuse_other_weights(recorded: Beginning, init_from: str) -> None:
-    """A resume would ignore them, and whoever names them expects to train them. A path that is gone does no harm."""
+    """Refuses another `init_from` on resume, which would be ignored. A path that no longer exists is allowed."""
     try:
         found = replace(recorded, init_from=init_from).with_weights(recorded.find_weights(init_from))
     except LongstrideError:

@@ -102,7 +102,7 @@ class LossWatch:
         return step - (self.level if is_high else self.calm) >= config.patience
 
     def sound_steps(self, step: int) -> list[int]:
-        """At `step`, the earlier ones whose checkpoints the run may need. A loss vouches for the step before it."""
+        """The steps whose checkpoints the run may need to go back to. A sound loss confirms the step before it."""
         return [last - 1 for last in (self.calm, self.level) if last < step]
 
     def _limit(self, config: DivergenceConfig) -> float:

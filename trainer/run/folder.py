@@ -46,7 +46,7 @@ def last_config(run_dir: Path) -> Config | None:
 
 
 def named_places(run_dir: Path) -> list[Place]:
-    """Those outside the run folder that its lineage and its config name."""
+    """The places outside the run folder that its lineage and its config name."""
     if (lineage := read_lineage(run := Folder(str(run_dir)))) is None:
         raise InputError(f"{run_dir} is not a run folder.")
     config, parent = last_config(run_dir), lineage.parent

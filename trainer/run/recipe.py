@@ -50,7 +50,7 @@ def open_run_data(config: Config, start: Start | None = None) -> RunData:
 def with_corpus_checked(
     schedule: TrainingSchedule, catalog: Catalog, saved: Recipe | None, step: int, *, accept_changes: bool
 ) -> TrainingSchedule:
-    """Holds the corpus against what the `step` steps of `saved` have read, and records its files. For the leader."""
+    """On the leader: checks the corpus against what `saved` read in `step` steps, and records its files."""
     recipe, read = schedule.recipe, saved.stocks_read(step) if saved else {}
     retired = {name: stock for name, stock in read.items() if name not in catalog.sources}
     check_sets_held_out(schedule.config, retired)  # The evaluator checks against the config's own sources.

@@ -39,7 +39,7 @@ class JobSetup:
     peers: Peers
     catalog: Catalog
     schedule: TrainingSchedule
-    """As the config alone would have it. A resumed run's also has its history."""
+    """The schedule from the config alone. A resumed run adds its history to this."""
     mesh: Mesh
     evaluator: Evaluator | None
     tokenizer: dict[str, Any] | None
@@ -115,7 +115,7 @@ def _known_paths(config: Config) -> Iterator[None]:
 
 
 def _describe_tokenizer(catalog: Catalog) -> dict[str, Any] | None:
-    """Its record, and as `file` the text of its tokenizer.json. Reading that needs no tokenizer library."""
+    """The tokenizer's record, with the text of its tokenizer.json as `file`. It needs no tokenizer library."""
     for source in catalog.sources.values():
         if (record := source.tokenizer) and record == catalog.tokenizer:
             if record.location in (None, BYTES):

@@ -26,7 +26,7 @@ def wasted_share(interval: float, cost: float, mtbf: float) -> float:
 
 
 def crosses(every: Span | str, before: tuple[int, int], after: tuple[int, int]) -> bool:
-    """Whether a multiple of `every` lies after one (step, tokens) and at or before another. Never, for a time."""
+    """Whether the run passed a multiple of `every` between two (step, tokens). False if `every` is a time."""
     if not isinstance(every, Span) or every.unit == "seconds":
         return False
     which = 0 if every.unit == "steps" else 1
@@ -91,8 +91,9 @@ class SaveClock:
 
     @classmethod
     def with_local_tier(cls, config: CheckpointConfig, history: FailureHistory, events: list[Record]) -> "SaveClock":
-        """The run folder is then needed only after the failures that take every local copy. Its clock runs on through
-        restarts, or frequent ones would put its save off for ever. A local save of unknown cost is due at once."""
+        """With a local tier, the run folder is needed only after a failure that loses every local copy. Its clock keeps
+        running across restarts, or frequent restarts would delay its save for ever. The first local save is due at
+        once, so that its cost gets measured."""
         fall_backs = sum(event["event"] == "rewound" and event.get("reason") == FALL_BACK for event in events)
         mtbf = config.mean_time_between_failures / config.local.lost_share
         clock = cls(
@@ -137,7 +138,7 @@ class SaveClock:
             self._lost += seconds - statistics.median(self._usual_steps)
 
     def save_finished(self, save_seconds: float) -> float | None:
-        """The training time lost to the save: the block, and the slowing of steps. None if it was already given."""
+        """The training time lost to the save: the block, and the slowing of steps. It is returned only once."""
         lost, self._lost = self._lost, None
         if lost is None:
             return None

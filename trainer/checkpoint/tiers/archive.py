@@ -32,7 +32,7 @@ class Archive:
         self.root, self.keep, self.patience, self.keep_every = root, keep, patience, keep_every
 
     def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
-        """Half-copied ones too."""
+        """Including steps that are only half copied."""
         run = self.root / lineage.run_id
         there = run.names()
         for generation in reversed(range(lineage.generation + 1)):

@@ -17,9 +17,9 @@ _UNWRITABLE = (PermissionError, FileNotFoundError, FileExistsError, NotADirector
 class Outages:
     def __init__(self) -> None:
         self.answered: set[Tier] = set()
-        """Those whose last call succeeded."""
+        """The tiers whose last call succeeded."""
         self.has_served: set[Tier] = set()
-        """Those that the run has used. A refusal from another is bad input."""
+        """The tiers that the run has used. If any other tier refuses a call, its config is wrong."""
 
     def consult(self, tier: Tier, action: Callable[[Tier], T], needed: bool = False) -> T | None:
         """Like `ask`, but a tier that was out of reach is tried again only if it is needed."""
@@ -56,7 +56,7 @@ class Outages:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """The store has answered, and the answer is no. Anything else may pass."""
+    """Whether the storage answered and refused. Any other error may be temporary."""
     read_only = isinstance(error, OSError) and error.errno == errno.EROFS
     return isinstance(error, _UNWRITABLE) or read_only or type(error).__name__ == "NoCredentialsError"
 

@@ -37,7 +37,7 @@ class HostFolder:
 
     @property
     def problem(self) -> str | None:
-        """Its name can be guessed, and anyone may make a folder in a place such as /dev/shm."""
+        """Why the folder is unsafe, if it is. Its name can be guessed, and anyone can write to /dev/shm."""
         try:
             status = self._home.lstat()
         except OSError:
@@ -84,6 +84,6 @@ class HostFolder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def remove(self) -> None:
-        """With those of the host's other processes, and of any that the run had there before."""
+        """Removes all of the run's pieces on this host, whichever process wrote them."""
         if not self.problem:
             shutil.rmtree(self._home, ignore_errors=True)
