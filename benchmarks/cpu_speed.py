@@ -22,7 +22,7 @@ from longstride.data.corpus.catalog import open_catalog
 from longstride.tools.console import print_table
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import load_config, with_overrides
-from longstride.trainer.model.size import flops_per_token
+from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.parallel.allocator import keep_freed_memory
 
 OURS, LIMIT = "longstride", "limit"

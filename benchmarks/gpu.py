@@ -28,8 +28,8 @@ from longstride.data.corpus.sample import unigram_entropy
 from longstride.tools.console import print_table
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import dump_config, load_config, with_overrides
+from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.metrics.events import read_events
-from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.parallel.gpu_specs import peak_flops
 
 ROOT = Path(__file__).parent.parent

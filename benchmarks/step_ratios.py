@@ -36,8 +36,8 @@ def ours(config: Config, by_source: bool = True) -> Step:
     """Without `by_source` the rows' sums are not among the results, so the compiler leaves them out."""
     import jax
 
+    from longstride.trainer.engine.training_spec import compiler_options, training_spec
     from longstride.trainer.metrics import breakdown
-    from longstride.trainer.model.compute_spec import compiler_options, training_spec
     from longstride.trainer.parallel.mesh import build_mesh
     from longstride.trainer.state import init_state
     from longstride.trainer.step import place_requests, step_function

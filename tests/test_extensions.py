@@ -10,18 +10,19 @@ from pathlib import Path
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from longstride.data.base import extensions
-from longstride.trainer.api import load_config
+from longstride.trainer.api import Transformer, load_config, load_model
 from longstride.trainer.callbacks.base import CallbackContext
 from longstride.trainer.callbacks.registered import RegisteredCallbacks
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.costs.memory import checkpoint_bytes
 from longstride.trainer.extensions import Callback, Format, InputError, register
 from longstride.trainer.metrics.events import Events
-from longstride.trainer.model.memory import checkpoint_bytes
-from longstride.trainer.model.size import MLP
-from longstride.trainer.model.transformer import flatten, nest
+from longstride.trainer.model.params import flatten, nest
+from longstride.trainer.model.slots import MLP
 from longstride.trainer.optimizer.choice import make_optimizer
 from longstride.trainer.run.schedule import TrainingSchedule
 from longstride.trainer.state import abstract_state
@@ -30,7 +31,8 @@ from support.models import assert_close, random_params, tiny
 from support.runs import assert_same_run, records, tiny_config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ALL = f"extensions.modules={json.dumps([str(path) for path in sorted(EXAMPLES.glob('*.py'))])}"
+WITHOUT_JAX = [path for path in sorted(EXAMPLES.glob("*.py")) if "from flax" not in path.read_text()]
+ALL = f"extensions.modules={json.dumps([str(path) for path in WITHOUT_JAX])}"
 OWN = [
     ALL,
     "model.parts.mlp=relu_squared",
@@ -187,7 +189,7 @@ def test_an_installed_package_needs_no_line_in_a_config_and_plan_still_imports_n
     info = tmp_path / "mine-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
-    names = [path.stem for path in EXAMPLES.glob("*.py") if shutil.copy(path, tmp_path)]
+    names = [path.stem for path in WITHOUT_JAX if shutil.copy(path, tmp_path)]
     (info / "entry_points.txt").write_text("[longstride.extensions]\n" + "".join(f"{n} = {n}\n" for n in names))
     write_toks(tmp_path / "shards/a.toks", np.arange(999) % 257)
     write_toks(tmp_path / "short/a.toks", np.arange(999) % 257)
@@ -210,7 +212,9 @@ def test_the_example_model_passes_check_on_a_mesh_and_is_refused_by_export(tmp_p
     call("check", *own).expect(0)
     call("train", *own, "train.length=2 steps").expect(0)
     assert "params/layers/layer/up" in locate(tmp_path / "run").arrays
-    assert call("sample", tmp_path / "run", ALL, "--prompt=a", "--tokens=2", "--json").expect(0).json["text"]
+    sampled = call("sample", tmp_path / "run", ALL, "--prompt=a", "--tokens=3", "--temperature=0", "--json").json
+    logits = nnx.jit(Transformer.__call__)(load_model(tmp_path / "run"), np.int32([[97, *sampled["ids"]]]))
+    assert len(sampled["ids"]) == 3 and logits[0, :-1].argmax(axis=-1).tolist() == sampled["ids"]
     assert "parts.layer" in call("export", tmp_path / "run", "--out", tmp_path / "out").expect(2).err
 
 

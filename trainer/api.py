@@ -7,6 +7,8 @@ from longstride.trainer.config.checkpoint import CheckpointConfig
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.evaluation.checkpoint import evaluate
+from longstride.trainer.evaluation.loading import load_model
+from longstride.trainer.model.transformer import Transformer
 from longstride.trainer.run.metrics_history import read_metrics
 from longstride.trainer.run.outcome import Start
 from longstride.trainer.train import train
@@ -16,8 +18,10 @@ __all__ = [
     "Checkpointer",
     "Peers",
     "Start",
+    "Transformer",
     "evaluate",
     "load_config",
+    "load_model",
     "locate",
     "read_metrics",
     "restore_tree",

@@ -13,6 +13,7 @@ from longstride.data.base.units import format_count
 from longstride.trainer.checkpoint.manager import Checkpointer
 from longstride.trainer.checkpoint.policy.cadence import SaveClock
 from longstride.trainer.config import Config
+from longstride.trainer.costs.size import parameter_count
 from longstride.trainer.distributed.health import DeviceProbe
 from longstride.trainer.distributed.heartbeat import is_supervised
 from longstride.trainer.distributed.join import check_shared_folder
@@ -23,7 +24,6 @@ from longstride.trainer.loop import JobResources, Loop
 from longstride.trainer.metrics.events import Events, read_records
 from longstride.trainer.metrics.fields import is_sound_step
 from longstride.trainer.metrics.step_log import EVAL_FILE, METRICS_FILE, last_record
-from longstride.trainer.model.size import parameter_count
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.recovery import Recovery
 from longstride.trainer.replay.spot_checks import SpotChecks, WrongResultsError

@@ -11,10 +11,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import MAX_LOSS_SCALE, OptimizerConfig
+from longstride.trainer.costs.weight_groups import trained_weights
 from longstride.trainer.model.compute_spec import compute_spec
+from longstride.trainer.model.params import Params, flatten, init_params, nest, param_specs
 from longstride.trainer.model.random import Key
-from longstride.trainer.model.transformer import Params, flatten, init_params, nest, param_specs
-from longstride.trainer.model.weight_groups import trained_weights
 from longstride.trainer.optimizer.choice import make_optimizer
 
 
@@ -97,7 +97,7 @@ def adjust_loss_scale(config: OptimizerConfig, state: TrainState, finite: Array)
 
 
 def _new_state(config: Config, mesh: Mesh, seed: Array) -> TrainState:
-    params = init_params(compute_spec(config.model, mesh), Key.of(seed).fold(0))
+    params = init_params(config.model, Key.of(seed).fold(0))
     return TrainState(
         params=params,
         optimizer=make_optimizer(config, mesh).init(without_frozen(config, params)),

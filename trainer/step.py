@@ -15,20 +15,15 @@ from longstride.data.base.units import format_bytes
 from longstride.data.batch import Batch
 from longstride.trainer.checkpoint.format.fingerprint import fingerprint
 from longstride.trainer.config import Config
-from longstride.trainer.loss import loss_and_gradients
+from longstride.trainer.costs.memory import Remat
+from longstride.trainer.engine.extras import next_state
+from longstride.trainer.engine.gradients import loss_and_gradients
+from longstride.trainer.engine.training_spec import compiler_options, step_memory, training_spec, usable_memory
 from longstride.trainer.model import router
 from longstride.trainer.model.attention import crowded_rows
-from longstride.trainer.model.compute_spec import (
-    ComputeSpec,
-    compiler_options,
-    step_memory,
-    training_spec,
-    usable_memory,
-)
-from longstride.trainer.model.memory import Remat
+from longstride.trainer.model.compute_spec import ComputeSpec
+from longstride.trainer.model.params import Params
 from longstride.trainer.model.random import Key
-from longstride.trainer.model.transformer import Params
-from longstride.trainer.model.weight_groups import trained_weights
 from longstride.trainer.parallel.axes import AXES
 from longstride.trainer.parallel.mesh import batch_sharding
 from longstride.trainer.state import (
@@ -90,11 +85,8 @@ def step_function(
         loss, gradients, by_token = loss_and_gradients(config, mesh, state.params, batch, key, scale, kept, crowded)
         norm = optax.tree.norm(without_frozen(config, gradients))
         state = apply_gradients(config, mesh, state, gradients, norm, lr)
-        load = None
-        if experts := config.model.experts:
-            moves = jnp.isfinite(norm) & (lr > 0) & ("layers/mlp/router" in trained_weights(config))
-            params, gradients, load = router.balanced(experts, state.params, gradients, moves)
-            state = state._replace(params=params)
+        params, load = next_state(config, state.params, gradients, moves=jnp.isfinite(norm) & (lr > 0))
+        state = state._replace(params=params)
         if scales_loss:
             state = adjust_loss_scale(config.optimizer, state, jnp.isfinite(norm))
         metrics = StepMetrics(

@@ -18,8 +18,8 @@ from longstride.trainer.config import Config
 from longstride.trainer.distributed.compilation_cache import compiling_first
 from longstride.trainer.distributed.health import PROBE_EVERY, DeviceProbe
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
+from longstride.trainer.engine.training_spec import training_spec
 from longstride.trainer.model.attention import crowded_rows
-from longstride.trainer.model.compute_spec import training_spec
 from longstride.trainer.replay.spot_checks import SpotChecks
 from longstride.trainer.run.diagnostics import make_diagnostics
 from longstride.trainer.state import TrainState

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from longstride.trainer import loss
-from longstride.trainer.model.compute_spec import training_spec
-from longstride.trainer.model.kernel_checks import TOLERANCE, verify_attention
+from longstride.trainer.engine import forward
+from longstride.trainer.engine.kernel_checks import TOLERANCE, verify_attention
+from longstride.trainer.engine.training_spec import training_spec
 from support.models import assert_close, gradients, packed_batch, plain_gradients, random_params, tiny
 
 pytestmark = pytest.mark.gpu
@@ -70,7 +70,7 @@ def test_a_backward_pass_in_chunks_passes_the_start_up_check():
 
 def test_changing_one_document_does_not_move_the_others_logits():
     config, mesh = tiny(*HALF)
-    logits = jax.jit(functools.partial(loss.logits, config.model, mesh, random_params(config.model)))
+    logits = jax.jit(functools.partial(forward.logits, config.model, mesh, random_params(config.model)))
     for batch in (BATCHES["packed"], BATCHES["over the cap"]):
         first = batch.segment_ids == 1
         before, after = (np.asarray(logits(batch._replace(tokens=(batch.tokens + n * first) % 203))) for n in (0, 1))

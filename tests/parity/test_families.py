@@ -15,7 +15,7 @@ from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.restore import restore_tree
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
-from longstride.trainer.model.transformer import flatten
+from longstride.trainer.model.params import flatten
 from longstride.trainer.parallel.mesh import build_mesh
 from longstride.trainer.state import abstract_state
 from support.commands import call

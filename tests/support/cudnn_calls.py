@@ -14,8 +14,8 @@ import jax
 
 from longstride.tools.compile import estimate, hlo, stand_in, target
 from longstride.trainer.config.loader import load_config
+from longstride.trainer.engine.training_spec import step_memory, training_spec
 from longstride.trainer.model import attention
-from longstride.trainer.model.compute_spec import step_memory, training_spec
 from longstride.trainer.model.layer_kinds import LayerKind
 from longstride.trainer.parallel.mesh import build_mesh
 from support import real_cudnn

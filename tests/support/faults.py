@@ -153,7 +153,7 @@ def multiply_wrongly_when_asked():
     import jax
     import numpy as np
 
-    from longstride.trainer.model.precision import Precision
+    from longstride.trainer.kernels.precision import Precision
 
     einsum, scalar = Precision.einsum, jax.ShapeDtypeStruct((), "float32")
     Precision.einsum = lambda *given: einsum(*given) * jax.pure_callback(lambda: np.float32(WRONG["factor"]), scalar)

@@ -15,7 +15,7 @@ from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.checkpoint.restore import restore_tree
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import MeshConfig
-from longstride.trainer.loss import logits
+from longstride.trainer.engine.forward import logits
 from longstride.trainer.parallel.mesh import build_mesh
 from longstride.trainer.state import abstract_state
 

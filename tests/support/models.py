@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
-from longstride.trainer.loss import loss_and_gradients
-from longstride.trainer.model.size import stored_shapes
+from longstride.trainer.engine.gradients import loss_and_gradients
+from longstride.trainer.model.params import flatten
+from longstride.trainer.model.slots import stored_shapes, stored_weights
+from longstride.trainer.model.transformer import Transformer
 from longstride.trainer.parallel.mesh import build_mesh
 
 TINY = Config.model_validate(
@@ -55,6 +58,24 @@ def random_params(model, seed=0):
 def gradients(config, mesh, params, batch, key=(1, 2)):
     run = jax.jit(functools.partial(loss_and_gradients, config, mesh))
     return jax.device_get(run(params, batch, np.array(key, np.uint32))[:2])
+
+
+def defined_gradients(model, params, batch):
+    """`nnx.grad` of the module, laid out like `params`."""
+    module = Transformer(model, params=params)
+    nnx.update(module, nnx.jit(nnx.grad(Transformer.loss))(module, batch))
+    return jax.device_get(module.stored_params())
+
+
+def assert_engine_follows_definition(config, mesh, batch):
+    model, params = config.model, random_params(config.model)
+    logits = nnx.jit(Transformer.__call__)(Transformer(model, params=params), batch.tokens, batch.segment_ids)
+    loss, found = gradients(config, mesh, params, batch)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
+    assert_close(loss, losses.mean(where=batch.loss_mask), 1e-5)
+    trained = [path for path, weight in stored_weights(model).items() if weight.trained]
+    found, wanted = flatten(found), flatten(defined_gradients(model, params, batch))
+    assert_close(*({path: each[path] for path in trained} for each in (found, wanted)), 5e-5)
 
 
 def assert_close(found, wanted, tolerance):

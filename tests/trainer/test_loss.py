@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from longstride.trainer import loss
+from longstride.trainer.costs.memory import LayerGroup
+from longstride.trainer.engine import forward
+from longstride.trainer.engine.gradients import loss_and_gradients
+from longstride.trainer.kernels.precision import Precision
 from longstride.trainer.model import compute_spec
-from longstride.trainer.model.memory import LayerGroup
-from longstride.trainer.model.precision import Precision
 from longstride.trainer.parallel.sharding import Sharding
 from support.models import (
     assert_close,
@@ -61,7 +62,7 @@ def test_layers_that_keep_different_things_with_weights_and_gradients_in_flight(
     config, mesh = tiny("model.layers=3", "model.remat=dots", "mesh.fsdp=2", "mesh.tensor=2", "train.microbatches=2")
     remat = (LayerGroup(range(1), frozenset({"up"})), LayerGroup(range(1, 3), frozenset({"q", "attended", "gated"})))
     params, wanted = expected("model.layers=3")
-    run = jax.jit(functools.partial(loss.loss_and_gradients, config, mesh, remat=remat))
+    run = jax.jit(functools.partial(loss_and_gradients, config, mesh, remat=remat))
     assert_close(run(params, BATCH, np.uint32([1, 2]))[:2], wanted, 2e-5)
 
 
@@ -110,7 +111,7 @@ def test_low_precision_stays_close_and_gives_float32_gradients(overrides):
 
 def test_dropout_depends_on_the_key_but_not_on_the_mesh_or_microbatches():
     params, without = expected()
-    run = jax.jit(functools.partial(loss.loss_and_gradients, *tiny("model.dropout=0.3")))
+    run = jax.jit(functools.partial(loss_and_gradients, *tiny("model.dropout=0.3")))
     first, second = (run(params, BATCH, np.array(key, np.uint32))[:2] for key in [(1, 2), (1, 3)])
     assert len({float(first[0]), float(second[0]), float(without[0])}) == 3
     sharded = tiny("model.dropout=0.3", *EVERY_AXIS, "train.microbatches=2", "model.remat=full")
@@ -125,7 +126,7 @@ def test_two_targets_at_loss_1_and_eight_at_loss_3_give_2_6():
     params["head"][:3, 0] = [-1, -3, np.log(1 - np.exp(-1) - np.exp(-3))]
     batch = packed_batch(rows=2, seq=8, vocab=3)
     batch = batch._replace(labels=np.int32([[0] * 8, [1] * 8]), loss_mask=np.arange(8) < np.array([[2], [8]]))
-    run = jax.jit(functools.partial(loss.loss_and_gradients, config, mesh, key=np.uint32([0, 0])))
+    run = jax.jit(functools.partial(loss_and_gradients, config, mesh, key=np.uint32([0, 0])))
     assert run(params, batch)[0] == pytest.approx(2.6, abs=1e-5)
 
     nothing = run(params, batch._replace(loss_mask=np.zeros((2, 8), bool)))
@@ -135,7 +136,7 @@ def test_two_targets_at_loss_1_and_eight_at_loss_3_give_2_6():
 def test_logits_and_token_losses_for_evaluation():
     config, mesh = tiny(*EVERY_AXIS, "model.dropout=0.5", "model.z_loss=1", "model.loss_chunk=5")
     params = random_params(config.model)
-    both = jax.jit(lambda p, b: [f(config.model, mesh, p, b) for f in (loss.logits, loss.token_losses)])
+    both = jax.jit(lambda p, b: [f(config.model, mesh, p, b) for f in (forward.logits, forward.token_losses)])
     wanted = jax.jit(lambda params: plain_logits(config.model, params, BATCH))(params)
     wanted_losses = -np.take_along_axis(np.asarray(jax.nn.log_softmax(wanted)), BATCH.labels[..., None], -1)[..., 0]
     assert_close(both(params, BATCH), [wanted, wanted_losses], 2e-5)
@@ -143,6 +144,6 @@ def test_logits_and_token_losses_for_evaluation():
 
 def test_the_logits_are_never_all_in_memory():
     config, mesh = tiny("model.vocab_size=32000", "model.layers=1")
-    batch, run = packed_batch(rows=64, seq=128), jax.jit(functools.partial(loss.loss_and_gradients, config, mesh))
+    batch, run = packed_batch(rows=64, seq=128), jax.jit(functools.partial(loss_and_gradients, config, mesh))
     memory = run.lower(random_params(config.model), batch, np.uint32([0, 0])).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 64 * 128 * 32000 * 4 / 4

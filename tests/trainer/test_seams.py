@@ -16,8 +16,8 @@ from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config, changes
+from longstride.trainer.costs.memory import checkpoint_bytes
 from longstride.trainer.metrics import sinks
-from longstride.trainer.model.memory import checkpoint_bytes
 from support.commands import call
 from support.models import tiny
 from support.runs import assert_same_run, metrics, tiny_config

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from longstride.trainer.model.size import stored_shapes
+from longstride.trainer.model.slots import stored_shapes
 from longstride.trainer.state import abstract_state, init_state
 from longstride.trainer.step import make_step
 from support.models import assert_close, packed_batch, plain_gradients, plain_logits, tiny

@@ -17,6 +17,7 @@ SMALL_LENGTH = 128
 FITTED_SHARE = 0.1
 _WARMUP_STEPS = 10
 _LOG_EVERY = 100
+_DECODED_LENGTH = 16
 # Another shape may mean another kernel, which rounds differently. Within one shape the checks ask for equal bits.
 _ROUNDING = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 3e-2}
 
@@ -86,6 +87,22 @@ def check_padding(subject: Subject, batch: Batch) -> Verdict:
             False, f"changing the padding moved the gradient's norm from {step.grad_norm} to {other.grad_norm}"
         )
     return Verdict(True, f"changing the padding moved nothing; adding it moved the losses by {shift:.1g} on average")
+
+
+def check_decoding(subject: Subject, batch: Batch) -> Verdict:
+    """Read a text a token at a time, as `sample` does: the logits must be those of a full pass."""
+    whole, decoded = subject.logits_both_ways(batch.tokens[0, :_DECODED_LENGTH])
+    # The median, since rounding may send a single token to another expert.
+    error = np.median(np.abs(decoded - whole).max(axis=1)) / whole.std()
+    if not error <= _ROUNDING["float32"]:
+        return Verdict(
+            False,
+            f"decoded logits are off by {error:.2g} of their spread. A part in which a token's result depends on "
+            "earlier tokens, other than through block.attend, must say so: mixes_tokens = True",
+        )
+    return Verdict(
+        True, f"{len(whole)} tokens read one at a time gave a full pass's logits, to {error:.1g} of their spread"
+    )
 
 
 def check_fit(subject: Subject, batch: Batch, most_steps: int) -> Verdict:

@@ -1,4 +1,4 @@
-"""The user's model on the user's mesh, behind two calls that take a small batch on the host."""
+"""The user's model on the user's mesh, behind a few calls that take a small batch on the host."""
 
 import math
 from functools import partial
@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
-from longstride.trainer.loss import token_losses
+from longstride.trainer.engine.forward import logits, token_losses
+from longstride.trainer.evaluation.generation import open_decoder
 from longstride.trainer.parallel.axes import batch_parts, passes
 from longstride.trainer.parallel.mesh import batch_sharding
 from longstride.trainer.state import TrainState
@@ -36,6 +37,15 @@ class Subject:
     def losses(self, batch: Batch) -> np.ndarray:
         """The loss of each position, scored or not."""
         return np.asarray(self._losses(self._state.params, self._spread(batch)))
+
+    def logits_both_ways(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of one document, in float32: from a full pass, and as `sample` gets them a token at a time."""
+        model = with_overrides(self.config, ["model.compute_dtype=float32", "model.attention=auto"]).model
+        row, params, everywhere = tokens[None], self._state.params, NamedSharding(self._mesh, PartitionSpec())
+        batch = Batch(row, row, np.arange(len(tokens), dtype=np.int32)[None], np.ones_like(row), row >= 0)
+        whole = jax.jit(lambda *inputs: logits(model, self._mesh, *inputs)[0], out_shardings=everywhere)
+        decoder = open_decoder(model, self._mesh, params, len(tokens))
+        return np.asarray(whole(params, self._spread(batch))), np.array([decoder.read([token]) for token in tokens])
 
     def step(self, batch: Batch, lr: float) -> StepMetrics:
         """Runs the same compiled step as training."""

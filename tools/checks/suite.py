@@ -12,7 +12,7 @@ from longstride.data.base.errors import InputError
 from longstride.data.batch import Batch
 from longstride.data.pipeline import Loader
 from longstride.tools.checks.config import beside_the_run, for_checking, in_folder
-from longstride.tools.checks.model import check_documents, check_fit, check_future, check_padding
+from longstride.tools.checks.model import check_decoding, check_documents, check_fit, check_future, check_padding
 from longstride.tools.checks.resume import check_resume
 from longstride.tools.checks.subject import ROWS, Subject
 from longstride.tools.checks.verdict import Verdict
@@ -56,6 +56,7 @@ def _check_model(setup: JobSetup, fit_steps: int) -> dict[str, Verdict]:
         "future": lambda: check_future(subject, batch),
         "documents": lambda: check_documents(subject, batch),
         "padding": lambda: check_padding(subject, batch),
+        "decoding": lambda: check_decoding(subject, batch),
         "fit": lambda: check_fit(subject, batch, fit_steps),
     }
     verdicts = {}

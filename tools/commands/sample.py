@@ -50,10 +50,10 @@ def sample(
     prepare_process(config)
     with joined(config) as peers:
         from longstride.trainer.evaluation.checkpoint import open_mesh, restore_weights
-        from longstride.trainer.evaluation.generation import Decoder, generate
+        from longstride.trainer.evaluation.generation import generate, open_decoder
 
         mesh = open_mesh(stored, config, peers)
-        decoder = Decoder(config.model, mesh, restore_weights(stored, config, mesh, peers), len(known) + tokens)
+        decoder = open_decoder(config.model, mesh, restore_weights(stored, config, mesh, peers), len(known) + tokens)
         drawn = itertools.islice(generate(decoder, known, temperature, seed), tokens)
         new = list(itertools.takewhile(lambda token: token not in stops, drawn))
     # Decoded alone, the first new token could lose the space before it.

@@ -11,8 +11,8 @@ from longstride.tools.compile.collectives import launched_by
 from longstride.tools.compile.hlo import Instruction, Module, numbers
 from longstride.tools.compile.rates import Rates
 from longstride.tools.compile.timeline import Timeline
-from longstride.trainer.model.cudnn_limits import WHOLE_ROW, Call
-from longstride.trainer.model.fp8 import CUBLAS_CALL
+from longstride.trainer.kernels.cudnn_limits import WHOLE_ROW, Call
+from longstride.trainer.kernels.fp8 import CUBLAS_CALL
 from longstride.trainer.model.layer_kinds import visible_scores
 
 _FUSIONS = ("fusion", "fusion-start")

@@ -12,9 +12,9 @@ from longstride.tools.compile.stand_in import compile_without_gpu, cudnn_present
 from longstride.tools.compile.target import Target, absent_devices
 from longstride.tools.compile.timeline import StepTime, Timeline
 from longstride.trainer.config import Config
-from longstride.trainer.model import expert_tiles
-from longstride.trainer.model.compute_spec import step_memory, training_spec
-from longstride.trainer.model.memory import Remat
+from longstride.trainer.costs.expert_turns import expected_turns
+from longstride.trainer.costs.memory import Remat
+from longstride.trainer.engine.training_spec import step_memory, training_spec
 from longstride.trainer.parallel.axes import shown
 from longstride.trainer.parallel.fit import config_shapes, largest_shape
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
@@ -101,11 +101,11 @@ def compile_program(config: Config, target: Target) -> Program:
     module, memory = hlo.Module(text), step_memory(config, mesh, shape)
 
     def play(rates: Rates) -> Timeline:
-        module.turns = expert_tiles.expected_turns(config.model.experts, memory, rates.expert_spread)
+        module.turns = expected_turns(config.model.experts, memory, rates.expert_spread)
         return estimate.play(module, mesh.shape, rates)
 
     time, rates = StepTime.of(config, target, shape, play), Rates(config, target)
-    module.turns = expert_tiles.expected_turns(config.model.experts, memory, rates.expert_spread)
+    module.turns = expected_turns(config.model.experts, memory, rates.expert_spread)
     kernels, workspace = estimate.memory_traffic(module), estimate.largest_workspace(module)
     return Program(
         target=target,

@@ -13,7 +13,7 @@ import numpy as np
 from longstride.tools.compile.collectives import RINGS
 from longstride.tools.compile.target import Target
 from longstride.trainer.config import Config
-from longstride.trainer.model.cudnn_limits import Call
+from longstride.trainer.kernels.cudnn_limits import Call
 from longstride.trainer.parallel.axes import AXES, Sizes, across_hosts, devices_along
 
 BEST, LIKELY, WORST = 0.0, 0.5, 1.0

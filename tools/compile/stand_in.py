@@ -14,8 +14,8 @@ import jax
 from jax.extend.mlir import ir
 
 from longstride.tools.compile.target import CUDNN_VERSION, Target
-from longstride.trainer.model import cudnn
-from longstride.trainer.model.cudnn_limits import Call
+from longstride.trainer.kernels import cudnn
+from longstride.trainer.kernels.cudnn_limits import Call
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Self
 from longstride.tools.compile.rates import BEST, LIKELY, WORST, Rates, Transfer
 from longstride.tools.compile.target import Target
 from longstride.trainer.config import Config
-from longstride.trainer.model.size import flops_per_token
+from longstride.trainer.costs.size import flops_per_token
 
 PARTS = ("products", "attention", "memory", "contention", "collectives", "host")
 """Where the time goes. `contention` is what kernels lose to collectives, and the last two are waits."""

@@ -23,8 +23,8 @@ from longstride.tools.planner.measured import Figures, read_run, write_doctor_fi
 from longstride.tools.planner.plan import Plan, make_plan
 from longstride.tools.planner.workload import describe_workload
 from longstride.trainer.config import Config
+from longstride.trainer.costs.memory import estimate_memory
 from longstride.trainer.distributed.peers import Peers
-from longstride.trainer.model.memory import estimate_memory
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.parallel.fit import fit_problems
 from longstride.trainer.parallel.gpu_specs import find_gpu

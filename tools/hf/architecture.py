@@ -236,7 +236,7 @@ def _differences(ours: ModelConfig, theirs: ModelConfig, family: str) -> list[st
         )
 
     found = {key for key, value in function(ours).items() if value != function(theirs)[key]}
-    kinds = [kind for kind, _ in ours.parts if kind != "layer"]
+    kinds = [kind for kind, _ in ours.parts if kind not in ("layer", "head")]
     found -= {f"parts.{kind}" for kind in kinds if family in find_part(ours, kind).hf_families()}
     if family in ("llama", "gemma3_text") and ours.dim % ours.heads:  # Their classes insist.
         found.add("heads")

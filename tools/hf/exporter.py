@@ -28,7 +28,7 @@ from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config.foreign import Place
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model.size import parameter_count
+from longstride.trainer.costs.size import parameter_count
 
 log = logging.getLogger(__name__)
 

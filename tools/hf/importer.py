@@ -24,8 +24,9 @@ from longstride.tools.hf.token_ids import stated_tokens
 from longstride.tools.hf.tokenizer_files import model_tokenizer, tokenizer_files
 from longstride.trainer.checkpoint.save import write_checkpoint
 from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.costs.size import parameter_count
 from longstride.trainer.evaluation.stored_tokenizer import tokenizer_item
-from longstride.trainer.model.size import parameter_count, stored_weights
+from longstride.trainer.model.slots import stored_weights
 
 log = logging.getLogger(__name__)
 

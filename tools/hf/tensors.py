@@ -8,7 +8,7 @@ import numpy as np
 from longstride.data.base.errors import InputError
 from longstride.tools.hf.families import FAMILIES
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model.size import FINAL_NORM, MLP_NORM, Slot, layer_slots, stacks
+from longstride.trainer.model.slots import FINAL_NORM, MLP_NORM, Slot, layer_slots, stacks
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -13,7 +13,8 @@ from longstride.tools.compile.timeline import StepTime
 from longstride.tools.planner.step_sketch import StepSketch, sublayer_parts
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
-from longstride.trainer.model.memory import StepMemory
+from longstride.trainer.costs.memory import StepMemory
+from longstride.trainer.model.slots import axis_problems, unusable_axes
 from longstride.trainer.parallel.axes import Sizes, batch_parts
 from longstride.trainer.parallel.fit import (
     config_shapes,
@@ -74,7 +75,8 @@ def suggest(config: Config, target: Target, shapes: list[tuple[int, int]], count
         changes = [*overrides(mesh, now), f"train.microbatches={microbatches}", "model.remat=auto"]
         return Layout(changes, time.step_seconds, time.step_seconds_range, time.mfu, memory, recomputed)
 
-    meshes = list(fitting_meshes(config, target.devices, shapes))
+    unusable = unusable_axes(config.model)
+    meshes = [mesh for mesh in fitting_meshes(config, target.devices, shapes) if all(mesh[a] == 1 for a in unusable)]
     best = (min(tries(mesh), key=lambda each: each[:2], default=None) for mesh in meshes)
     if not (found := heapq.nsmallest(count, filter(None, best), key=lambda each: each[:2])):
         cause = "fits in memory" if meshes else "divides the model and the batch"
@@ -87,7 +89,8 @@ def refuse_misfit(config: Config, target: Target) -> None:
     """If the config's mesh does not divide the cluster, the model or the batch, say which layout would."""
     shapes = config_shapes(config)
     try:
-        problems = fit_problems(config, config.mesh.sizes(target.devices), shapes)
+        sizes = config.mesh.sizes(target.devices)
+        problems = fit_problems(config, sizes, shapes) + axis_problems(config.model, sizes)
     except InputError as error:
         problems = [str(error)]
     if problems:

@@ -12,9 +12,9 @@ from longstride.data.base import durable
 from longstride.data.base.errors import InputError
 from longstride.trainer.checkpoint.policy.cadence import DOCTOR_FILE
 from longstride.trainer.config.foreign import saved_config
+from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.metrics.events import Record, read_events, read_records
 from longstride.trainer.metrics.step_log import METRICS_FILE
-from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.run.folder import CONFIG_FILE
 from longstride.trainer.run.recipe import read_recipe
 

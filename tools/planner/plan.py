@@ -13,8 +13,8 @@ from longstride.tools.planner.timing import DAY, Timing, choose_timing, training
 from longstride.tools.planner.waste import SaveTimes
 from longstride.tools.planner.workload import Workload
 from longstride.trainer.config import Config
-from longstride.trainer.model.memory import Memory, checkpoint_bytes, estimate_memory
-from longstride.trainer.model.size import active_parameter_count, parameter_count
+from longstride.trainer.costs.memory import Memory, checkpoint_bytes, estimate_memory
+from longstride.trainer.costs.size import active_parameter_count, parameter_count
 
 _CUSTOMARY_STATE_BYTES = CUSTOMARY_BYTES + 2
 

@@ -9,6 +9,7 @@ from longstride.tools.planner.remedies import Remedies
 from longstride.tools.planner.timing import DAY
 from longstride.tools.planner.waste import MAX_SLOWDOWN
 from longstride.trainer.config import Config
+from longstride.trainer.model.slots import axis_problems
 from longstride.trainer.parallel.fit import fit_problems
 
 _BEST_PUBLISHED_MFU = 0.56
@@ -16,7 +17,8 @@ _WASTE_WORTH_MENDING = 0.02
 
 
 def problems(config: Config, plan: Plan) -> list[str]:
-    misfits = [*fit_problems(config, plan.machine.axes, plan.workload.shapes), *_memory(plan)]
+    mesh = plan.machine.axes
+    misfits = [*fit_problems(config, mesh, plan.workload.shapes), *axis_problems(config.model, mesh), *_memory(plan)]
     remedies = Remedies(config, plan)
     return [
         *misfits,

@@ -4,6 +4,7 @@ It needs no compiler, so `plan` can take its pace from it and `--suggest` can tr
 bytes and kernels here are those that XLA's programs have, and `make gpu-compile` holds the two estimates together.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,13 +12,16 @@ from longstride.tools.compile.rates import Rates, Transfer
 from longstride.tools.compile.timeline import Timeline
 from longstride.trainer.config import Config
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model import expert_tiles, size
-from longstride.trainer.model.cudnn_limits import Call
+from longstride.trainer.costs import size
+from longstride.trainer.costs.expert_turns import expected_turns
+from longstride.trainer.costs.memory import Remat, StepMemory, width_of
+from longstride.trainer.costs.weight_groups import muon_flops
+from longstride.trainer.kernels import expert_tiles
+from longstride.trainer.kernels.cudnn_limits import Call
+from longstride.trainer.kernels.kept import ATTENDED
+from longstride.trainer.model import slots
 from longstride.trainer.model.layer_kinds import visible_scores
-from longstride.trainer.model.memory import Remat, StepMemory, width_of
-from longstride.trainer.model.parts.grouped_query import ATTENDED
-from longstride.trainer.model.parts.part import Activation
-from longstride.trainer.model.weight_groups import muon_flops
+from longstride.trainer.model.weight import Activation
 from longstride.trainer.parallel.axes import GATHERED_AXES, devices_along
 
 _ACTIVATION_PASSES = 5
@@ -44,7 +48,7 @@ class _Sublayer(NamedTuple):
     """The seconds of matmuls that no exchange waits for. XLA leaves them until those have started."""
 
 
-class Part(NamedTuple):
+class Declared(NamedTuple):
     """What a sublayer declares."""
 
     flops: int
@@ -53,21 +57,28 @@ class Part(NamedTuple):
     has_experts: bool
 
 
-def sublayer_parts(model: ModelConfig, seq_len: int) -> list[Part]:
-    def declared(slot: size.Slot) -> Part:
+Kinds = list[tuple[float, list[Declared]]]
+"""For each kind of layer, its share of the layers and its sublayers."""
+
+
+def sublayer_parts(model: ModelConfig, seq_len: int) -> Kinds:
+    def declared(model: ModelConfig, slot: slots.Slot) -> Declared:
         part = slot.part(model)
         named = part.activations(seq_len)
-        if slot is size.ATTENTION:
-            named = named | {size.RESIDUAL: size.layer_activations(model, seq_len)[size.RESIDUAL]}
+        if slot is slots.ATTENTION:
+            named = named | {slots.RESIDUAL: size.activations_of_kind(model, seq_len)[slots.RESIDUAL]}
         matrices = [math.prod(weight.shape) for weight in part.weights().values() if weight.is_matrix]
-        return Part(part.flops(seq_len), matrices, named, part.idle_weights() > 0)
+        return Declared(part.flops(seq_len), matrices, named, part.idle_weights() > 0)
 
-    return [declared(slot) for slot in size.layer_slots(model) if slot.kind != "norm"]
+    return [
+        (share, [declared(kind, slot) for slot in slots.layer_slots(kind) if slot.kind != "norm"])
+        for share, kind in size.main_kinds(model)
+    ]
 
 
 class StepSketch:
-    def __init__(self, config: Config, parts: list[Part], step: StepMemory, remat: Remat) -> None:
-        self._config, self._model, self._parts, self._step = config, config.model, parts, step
+    def __init__(self, config: Config, kinds: Kinds, step: StepMemory, remat: Remat) -> None:
+        self._config, self._model, self._kinds, self._step = config, config.model, kinds, step
         self._mesh, self._width = step.sizes, width_of(config.model.compute_dtype)
         self._chunks, self._tensor = step.chunks, step.sizes["tensor"]
         self._tokens, layers = step.tokens / self._chunks, sum(len(group.layers) for group in remat)
@@ -80,8 +91,8 @@ class StepSketch:
     def play(self, rates: Rates) -> Timeline:
         model, step, mesh, timeline = self._model, self._step, self._mesh, Timeline()
         turns, stages = step.passes, mesh["pipeline"]
-        for backward in (False, True):
-            timeline.repeat(self._layer(rates, backward).spent, turns * (model.layers + stages - 1))
+        for backward, (share, parts) in itertools.product((False, True), self._kinds):
+            timeline.repeat(self._layer(rates, parts, backward).spent, share * turns * (model.layers + stages - 1))
         logits = turns * step.tokens * model.padded_vocab / self._tensor
         timeline.compute("products", rates.matmul_seconds(6 * logits * model.dim, 0))
         timeline.compute("memory", rates.traffic_seconds(_LOGIT_PASSES * self._width * logits))
@@ -107,14 +118,14 @@ class StepSketch:
     def _operand(self) -> int:
         return 1 if self._model.fp8 and not self._model.experts else self._width
 
-    def _layer(self, rates: Rates, backward: bool) -> Timeline:
+    def _layer(self, rates: Rates, parts: list[Declared], backward: bool) -> Timeline:
         """One turn of a loop. Each chunk's exchanges run beside the other's matmuls, and the weights' beside both."""
         timeline, weights = Timeline(), self._step.layer_weights
 
         def start(transfers: list[Transfer]) -> float:
             return max((timeline.start(each, each.on_network) for each in transfers), default=0.0)
 
-        sublayers = [self._sublayer(rates, part, backward) for part in self._parts[:: -1 if backward else 1]]
+        sublayers = [self._sublayer(rates, part, backward) for part in parts[:: -1 if backward else 1]]
         if self._mesh["pipeline"] > 1:
             sent = self._tokens * self._model.dim * self._width / self._tensor
             hop = [rates.transfer("collective-permute", sent, self._mesh, ("pipeline",))]
@@ -136,7 +147,7 @@ class StepSketch:
         timeline.wait(max(arrives, *ready))
         return timeline
 
-    def _sublayer(self, rates: Rates, part: Part, backward: bool) -> _Sublayer:
+    def _sublayer(self, rates: Rates, part: Declared, backward: bool) -> _Sublayer:
         model, step, tokens, width = self._model, self._step, self._tokens / self._tensor, self._width
         named = part.activations
         scores = named[ATTENDED].flops if ATTENDED in named else 0
@@ -201,7 +212,7 @@ class StepSketch:
         experts, dim = self._model.experts, self._model.dim
         assert experts is not None
         tiles = expert_tiles.Tiles.of(experts, int(self._tokens), self._mesh["expert"], on_cpu=False)
-        expected = expert_tiles.expected_turns(experts, self._step, rates.expert_spread)[expert_tiles.TILE_LOOP]
+        expected = expected_turns(experts, self._step, rates.expert_spread)[expert_tiles.TILE_LOOP]
         turns = expected * (1 + self._again["routed"] * backward / 3)
         weights, rows = tiles.at_a_time * 3 * dim * experts.mlp_dim / self._tensor, tiles.at_a_time * tiles.rows
         moved = _TILE_BYTES * weights + _ROUTED_PASSES * rows * (dim + experts.mlp_dim) * self._width

@@ -14,7 +14,7 @@ from longstride.tools.planner.measured import Measurements, first
 from longstride.tools.planner.waste import SaveModel, SaveTimes
 from longstride.tools.planner.workload import Workload
 from longstride.trainer.config import Config
-from longstride.trainer.model.weight_groups import muon_flops
+from longstride.trainer.costs.weight_groups import muon_flops
 
 DAY = 86400.0
 DEFAULT_MFU = 0.4

@@ -16,7 +16,7 @@ from longstride.data.sampling.identity import SourceIdentity
 from longstride.data.sampling.recipe import recipe_from_stocks
 from longstride.tools.planner.inputs import Inputs
 from longstride.trainer.config import Config
-from longstride.trainer.model.size import flops_per_token
+from longstride.trainer.costs.size import flops_per_token
 
 _ENDLESS = 2**62
 

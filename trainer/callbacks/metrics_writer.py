@@ -8,11 +8,11 @@ import jax
 
 from longstride.trainer.callbacks.base import Callback, CallbackContext, FinishedStep
 from longstride.trainer.checkpoint.format.fingerprint import to_hex
+from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.distributed.stop_requests import LoopRequest
 from longstride.trainer.metrics.breakdown import by_layer, by_source
 from longstride.trainer.metrics.events import Record
 from longstride.trainer.metrics.sinks import SinkContext, Sinks, TrackerStatus
-from longstride.trainer.model.size import flops_per_token
 from longstride.trainer.parallel.gpu_specs import peak_flops
 from longstride.trainer.run.metrics_history import abandoned_metrics_file
 

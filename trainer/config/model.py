@@ -28,7 +28,7 @@ from longstride.trainer.config.extensions import Hashable, Options
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 VOCAB_MULTIPLE = 128
-_HOW_IT_IS_TRAINED = {"dropout", "z_loss", "compute_dtype", "fp8"}
+_HOW_IT_IS_TRAINED = {"dropout", "z_loss", "loss", "compute_dtype", "fp8"}
 _HOW_EXPERTS_ARE_TRAINED = {
     "balance",
     "balance_weight",
@@ -133,6 +133,21 @@ class PartsConfig(Section):
     """Its second. `geglu` is built in too."""
     layer: str = "sublayers"
     """A registered part that is the whole of every layer, in place of those two sublayers and their norms."""
+    head: str = "linear"
+    """A registered module that turns the last hidden states into logits, in place of one matmul with the table."""
+
+
+class KindConfig(Section):
+    """A kind of layer, by the parts in which it differs from `model.parts`."""
+
+    norm: str | None = None
+    """Its norms."""
+    attention: str | None = None
+    """Its first sublayer."""
+    mlp: str | None = None
+    """Its second. A kind that names this, or `layer`, has no experts."""
+    layer: str | None = None
+    """The whole layer."""
 
 
 class ModelConfig(Section):
@@ -179,6 +194,10 @@ class ModelConfig(Section):
     zero_centered_norm: bool = False
     """An RMSNorm multiplies by one plus its weight, which starts at 0."""
     parts: PartsConfig = PartsConfig()
+    kinds: Annotated[dict[str, KindConfig], AfterValidator(Hashable)] = Field(default={}, validate_default=True)
+    """Further kinds of layer, by name, for a hybrid model."""
+    pattern: tuple[str, ...] = Field(default=("default",), min_length=1, max_length=4096)
+    """The kind of each layer, repeated from the first layer on, as in `[recurrent, recurrent, default]`."""
     options: Annotated[dict[str, Options], AfterValidator(Hashable)] = {}
     """For what an extension has registered, under its name."""
 
@@ -188,6 +207,8 @@ class ModelConfig(Section):
     """A checkpoint whose weights a new run starts from."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On each sublayer's result. The mask depends only on the seed, the step and the token's place in the batch."""
+    loss: str = "cross_entropy"
+    """A registered loss to minimize. The reported loss is always the cross-entropy."""
     z_loss: float = Field(default=0.0, ge=0)
     """Weight of the squared log of the softmax's denominator. It adds to the gradient, but not to the reported loss."""
     compute_dtype: Dtype = "bfloat16"
@@ -213,6 +234,17 @@ class ModelConfig(Section):
         return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
     @property
+    def leading_layers(self) -> int:
+        """The dense layers before the first with experts."""
+        return self.experts.dense_layers if self.experts else 0
+
+    @property
+    def named_parts(self) -> list[tuple[str, str]]:
+        """The kind and the name of each part, and of the loss."""
+        of_kinds = (part for kind in self.kinds.values() for part in kind if part[1])
+        return [*self.parts, *of_kinds, ("loss", self.loss)]
+
+    @property
     def scans(self) -> bool:
         return self.layers > 8 if self.scan == "auto" else self.scan
 
@@ -235,6 +267,20 @@ class ModelConfig(Section):
         return {"kv_heads": heads, "head_dim": dim // heads, "mlp_dim": 3 * dim}[str(info.field_name)]
 
     @model_validator(mode="after")
+    def _kinds_fit(self) -> Self:
+        used = {self.pattern[number % len(self.pattern)] for number in range(self.leading_layers, self.layers)}
+        if unknown := set(self.pattern) - {"default", *self.kinds}:
+            raise ValueError(f"pattern has {min(unknown)[:80]!r}, which is neither `default` nor one of kinds")
+        for name, kind in self.kinds.items():
+            if not (name.isascii() and name.isidentifier()) or name in ("default", "dense"):
+                raise ValueError(f"kinds has {name[:80]!r}. A kind's name is one word, other than default and dense")
+            if name not in used:
+                raise ValueError(f"kinds has {name!r}, but pattern gives it to none of the {self.layers} layers")
+            if (kind.layer or self.parts.layer) != "sublayers" and (kind.norm or kind.attention or kind.mlp):
+                raise ValueError(f"kinds.{name} names a sublayer or a norm, but its layer is all one part")
+        return self
+
+    @model_validator(mode="after")
     def _heads_fit(self) -> Self:
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) is not a multiple of kv_heads ({self.kv_heads})")
@@ -246,7 +292,7 @@ class ModelConfig(Section):
             raise ValueError(f"experts.dense_layers leaves none of the {self.layers} layers to the experts")
         if self.experts and self.parts.layer != "sublayers":
             raise ValueError("experts are copies of parts.mlp, which a model with its own parts.layer does not have")
-        if unused := self.options.keys() - dict(self.parts).values():
+        if unused := self.options.keys() - {name for _, name in self.named_parts}:
             raise ValueError(f"options has {min(unused)[:80]!r}, but the model has nothing of that name")
         if self.fp8 and self.compute_dtype == "float16":
             raise ValueError("fp8 scales each tensor itself, and cannot go with float16's loss scale. Use bfloat16")

@@ -21,7 +21,7 @@ from longstride.trainer.evaluation.request import evaluation_config
 from longstride.trainer.evaluation.sets import TrainedOn
 from longstride.trainer.evaluation.stored_tokenizer import prompting_tokenizer, stored_record
 from longstride.trainer.metrics.events import Record
-from longstride.trainer.model.transformer import Params
+from longstride.trainer.model.params import Params
 from longstride.trainer.parallel.axes import batch_parts
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.state import abstract_state

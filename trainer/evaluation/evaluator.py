@@ -23,15 +23,15 @@ from longstride.trainer.config import Config
 from longstride.trainer.config.model import ModelConfig
 from longstride.trainer.distributed.kept_catalog import kept_catalog
 from longstride.trainer.distributed.peers import Peers
+from longstride.trainer.engine.forward import token_losses
 from longstride.trainer.evaluation.results import Totals, build_record, differences, read_results, summary
 from longstride.trainer.evaluation.sets import TrainedOn, byte_lengths, open_sets
 from longstride.trainer.evaluation.split import Split
 from longstride.trainer.evaluation.tasks import TEXTS_A_ROW, Example, as_batch, pack_texts, read_task, scores
-from longstride.trainer.loss import token_losses
+from longstride.trainer.kernels.cross_entropy import losses_and_misses
 from longstride.trainer.metrics.events import Record, or_else
 from longstride.trainer.metrics.step_log import EVAL_FILE
-from longstride.trainer.model.cross_entropy import losses_and_misses
-from longstride.trainer.model.transformer import Params
+from longstride.trainer.model.params import Params
 from longstride.trainer.parallel.axes import batch_parts
 from longstride.trainer.parallel.prefetch import local_rows, to_devices
 

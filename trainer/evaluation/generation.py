@@ -1,7 +1,8 @@
-"""Continues a text a token at a time, with the model that training uses and a key-value cache."""
+"""Continues a text a token at a time, with the model that training uses."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +11,49 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longstride.data.base.errors import CheckFailedError
-from longstride.data.batch import Batch
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.loss import hidden_and_table
-from longstride.trainer.model.compute_spec import compute_spec
-from longstride.trainer.model.cross_entropy import local_logits
+from longstride.trainer.engine.forward import hidden_states
+from longstride.trainer.engine.head import logits_of
+from longstride.trainer.model.compute_spec import ComputeSpec, compute_spec
+from longstride.trainer.model.context import Context
 from longstride.trainer.model.kv_cache import KeyValueCache
-from longstride.trainer.model.transformer import Params, param_specs
+from longstride.trainer.model.params import Params, param_specs
+from longstride.trainer.model.slots import all_slots
 
 _PROMPT_CHUNK = 256
 _SLOTS = PartitionSpec(None, None, "tensor")
 _EVERYWHERE = PartitionSpec()
 
 
-class Decoder:
-    """Reads one text of up to `length` tokens. All devices take the same tokens, with their shards of the weights."""
+class Decoder(Protocol):
+    def read(self, tokens: Sequence[int]) -> np.ndarray:
+        """The logits of the token that follows these, and all that were read before."""
+
+
+def open_decoder(model: ModelConfig, mesh: Mesh, params: Params, length: int) -> Decoder:
+    """For one text of up to `length` tokens. All devices take the same tokens, with their shards of the weights."""
+    mixes_tokens = any(slot.mixes_tokens(each) for each, slot in all_slots(model))
+    return (_Rereading if mixes_tokens else _Cached)(model, mesh, params, length)
+
+
+class _Rereading:
+    """Reads the whole text again for each token, for a part that mixes tokens in a way of its own."""
+
+    def __init__(self, model: ModelConfig, mesh: Mesh, params: Params, length: int) -> None:
+        spec, self._vocab_size, self._params = compute_spec(model, mesh), model.vocab_size, params
+        self._text, self._position = np.zeros(length + -length % mesh.shape["tensor"], np.int32), 0
+        inputs = param_specs(spec), _EVERYWHERE, _EVERYWHERE
+        run = jax.shard_map(partial(_logits, spec), mesh=mesh, in_specs=inputs, out_specs=_EVERYWHERE, check_vma=False)
+        self._run = jax.jit(run)
+
+    def read(self, tokens: Sequence[int]) -> np.ndarray:
+        self._text[self._position : self._position + len(tokens)] = tokens
+        self._position += len(tokens)
+        return np.asarray(self._run(self._params, self._text, self._position - 1))[: self._vocab_size]
+
+
+class _Cached:
+    """Keeps the keys and values of the tokens that it has read."""
 
     def __init__(self, model: ModelConfig, mesh: Mesh, params: Params, length: int) -> None:
         self._spec, self._params, self._position = compute_spec(model, mesh), params, 0
@@ -39,7 +68,6 @@ class Decoder:
         self._run = jax.jit(advance, donate_argnums=1)
 
     def read(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits of the token that follows these, and all that were read before."""
         for first in range(0, len(tokens), _PROMPT_CHUNK):
             chunk = np.array(tokens[first : first + _PROMPT_CHUNK], np.int32)
             padded = np.pad(chunk, (0, -len(chunk) % self._tensor))  # The next tokens overwrite the padding's keys.
@@ -49,20 +77,23 @@ class Decoder:
 
     def _measure(self, params: Params) -> Array:
         cache = KeyValueCache(None, jax.new_ref(jnp.zeros(2, int)), jnp.int32(0))
-        self._forward(params, jnp.zeros(self._tensor, int), cache)
+        _logits(self._spec, params, jnp.zeros(self._tensor, int), jnp.int32(0), cache)
         return jnp.asarray(cache.used[...])
 
     def _advance(
         self, params: Params, slots: Array, tokens: Array, position: Array, last: Array
     ) -> tuple[Array, Array]:
         cache = KeyValueCache(jax.new_ref(slots), jax.new_ref(jnp.zeros(2, int)), position)
-        hidden, table = self._forward(params, tokens, cache)
-        logits = local_logits(self._spec, hidden[last][None], table)[0]
-        return jax.freeze(cache.slots), jax.lax.all_gather(logits, "tensor", tiled=True)
+        logits = _logits(self._spec, params, tokens, last, cache)
+        return jax.freeze(cache.slots), logits
 
-    def _forward(self, params: Params, tokens: Array, cache: KeyValueCache) -> tuple[Array, Array]:
-        row, positions = tokens[None], cache.position + jnp.arange(len(tokens))[None]
-        return hidden_and_table(self._spec, params, Batch(row, row, positions, jnp.ones_like(row), row >= 0), cache)
+
+def _logits(spec: ComputeSpec, params: Params, tokens: Array, last: Array, cache: KeyValueCache | None = None) -> Array:
+    """On one device: those of the token after `tokens[last]`."""
+    row, positions = tokens[None], (cache.position if cache else 0) + jnp.arange(len(tokens))[None]
+    context = Context.of(spec.model, jnp.ones_like(row), positions)._replace(cache=cache)
+    hidden, outer = hidden_states(spec, params, row, context)
+    return jax.lax.all_gather(logits_of(spec, outer)(hidden[last][None])[0], "tensor", tiled=True)  # type: ignore[no-any-return]
 
 
 def generate(decoder: Decoder, prompt: Sequence[int], temperature: float, seed: int) -> Iterator[int]:

@@ -11,8 +11,9 @@ from longstride.trainer.callbacks.base import Callback
 from longstride.trainer.config.extensions import CALLBACKS
 from longstride.trainer.config.optimizer import OPTIMIZERS, SCHEDULES
 from longstride.trainer.extensions.source_hash import source_hash
+from longstride.trainer.model.part import Part
 from longstride.trainer.model.parts import PARTS
-from longstride.trainer.model.parts.part import Activation, Part, Weight
+from longstride.trainer.model.weight import Activation, Weight
 from longstride.trainer.optimizer.schedule import SchedulePoint
 
 __all__ = ["Activation", "Callback", "Format", "InputError", "Layout", "Part", "SchedulePoint", "Weight", "register"]
@@ -26,8 +27,6 @@ def register(kind: str, name: str, value: Any) -> None:
         raise InputError(f"register: the kind {kind!r} is not one of {', '.join(_REGISTRIES)}.")
     if kind == "format" and value.name != name:
         raise InputError(f"register: the format {value.name!r} must be registered under that name, not as {name!r}.")
-    if (kind, name) == ("layer", "sublayers"):
-        raise InputError("register: there is already a layer named 'sublayers'. Choose another name.")
     _REGISTRIES[kind].add(name, value)
     if kind != "callback":  # A callback cannot change what a step computes.
         SOURCE_HASHES[kind, name] = source_hash(value, sys._getframe(1).f_code.co_filename)

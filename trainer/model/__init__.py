@@ -1,1 +1,1 @@
-"""The Llama-family Transformer."""
+"""The model, in Flax NNX. Start reading at transformer.py."""

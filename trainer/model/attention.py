@@ -5,22 +5,21 @@ ending with its own."""
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from longstride.trainer.model import blockwise, cudnn, cudnn_documents
+from longstride.trainer.kernels import blockwise, cudnn, cudnn_documents, reference
+from longstride.trainer.kernels.cudnn_limits import FEWEST_SLOTS, Call
+from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.cudnn_limits import FEWEST_SLOTS, Call
-from longstride.trainer.model.parts.grouped_query import ATTENDED
 
 
 def attend(spec: ComputeSpec, q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
     window = spec.kind.window if spec.kind.window and spec.kind.window < q.shape[1] else None
     if spec.attention != "cudnn":
-        kernel = reference if spec.attention == "reference" else partial(blockwise.attend, spec.precision)
+        kernel = reference.attend if spec.attention == "reference" else partial(blockwise.attend, spec.precision)
         return checkpoint_name(kernel(q, k, v, segment_ids, window), ATTENDED)  # type: ignore[no-any-return]
     (rows, seq, heads, head_dim), slots = q.shape, spec.model.max_documents if spec.documents else 1
     whole = Call(rows, slots, seq, seq, heads, k.shape[2], head_dim)
@@ -40,16 +39,3 @@ def crowded_rows(spec: ComputeSpec, segment_ids: Any) -> Any:
     is_padded = segment_ids.shape[1] % (spec.sharding.size("context") * spec.sharding.size("tensor")) > 0
     segments = 1 + is_padded + (segment_ids[:, 1:] != segment_ids[:, :-1]).sum(axis=1)
     return (segments > spec.model.max_documents).sum()
-
-
-def reference(q: Array, k: Array, v: Array, segment_ids: Array, window: int | None = None) -> Array:
-    """The definition, with all of its [seq, seq] scores in memory, in float32."""
-    rows, seq, _, head_dim = q.shape
-    einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-    dtype, (q, k, v) = q.dtype, (x.astype(jnp.float32) for x in (q, k, v))
-    scores = einsum("bqhgd,bkhd->bhgqk", q.reshape(rows, seq, k.shape[2], -1, head_dim), k) * head_dim**-0.5
-    visible = jnp.tri(seq, dtype=bool) & (segment_ids[:, :, None] == segment_ids[:, None, :])
-    if window:
-        visible &= ~jnp.tri(seq, k=-window, dtype=bool)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
-    return einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape).astype(dtype)

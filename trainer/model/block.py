@@ -2,72 +2,44 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from longstride.trainer.model import attention, fp8, rope
+from longstride.trainer.kernels import fp8
+from longstride.trainer.kernels.kept import FP8_INPUTS
+from longstride.trainer.kernels.precision import Operand
+from longstride.trainer.model import attention, rope
 from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.kv_cache import KeyValueCache
-from longstride.trainer.model.precision import Operand
-from longstride.trainer.model.random import Key
-from longstride.trainer.model.size import FP8_INPUTS, Slot
-from longstride.trainer.parallel.axes import MESH_AXES
+from longstride.trainer.model.context import Context, Extras
+from longstride.trainer.model.weight import Weight
 
 
-class Context(NamedTuple):
-    """What every layer needs to know about the batch."""
+@dataclass
+class Block:
+    """Lasts for one call of a part. Its mappings go by the part's own names for its weights."""
 
-    segment_ids: Array
-    """Of this device's part of each row."""
-    row_segment_ids: Array
-    rotation: Mapping[str, rope.Rotation]
-    """By `LayerKind.rope`."""
-    dropout_keys: Key | None
-    """One for each of this device's tokens, or None when not training."""
-    cache: KeyValueCache | None = None
-    """Only when sampling."""
-    pulls: Array | None = None
-    """Only when training: the loss scale, and that over the number of tokens in the global batch."""
-
-    def counted_if(self, condition: Array) -> Self:
-        """Otherwise `Block.add_loss` adds nothing."""
-        return self if self.pulls is None else self._replace(pulls=self.pulls * condition)
-
-
-class Block(nnx.Module):
-    """A part, bound to its weights and a batch. `weights` and `operands` are by stored path."""
-
-    def __init__(
-        self,
-        spec: ComputeSpec,
-        slot: Slot,
-        weights: Mapping[str, Array],
-        operands: Mapping[str, Operand],
-        context: Context,
-    ) -> None:
-        paths = slot.paths(spec.model)
-        self.spec, self.part, self.context = spec, slot.part(spec.model), nnx.data(context)
-        self.weights = nnx.Dict({name: nnx.Param(weights[path]) for name, path in paths.items()})
-        self.operands = nnx.data({name: operands[path] for name, path in paths.items()})
-        self._last_cast: tuple[Array, Operand] | None = nnx.data(None)
-        self._shared_input: Array | None = nnx.data(None)
-
-    def __call__(self, x: Array) -> Array:
-        return self.part.apply(self, x)
+    spec: ComputeSpec
+    context: Context
+    declared: Mapping[str, Weight]
+    weights: Mapping[str, Array]
+    operands: Mapping[str, Operand]
+    """The weights as matmuls read them: in the compute dtype or in fp8."""
+    extras: Extras = field(default_factory=Extras)
+    _last_cast: tuple[Array, Operand] | None = None
+    _shared_input: Array | None = None
 
     def weight(self, name: str) -> Array:
         """In float32, whole but for this device's slice along `tensor`."""
-        value: Array = self.weights[name][...]
-        return value
+        return self.weights[name] if self.declared[name].trained else lax.stop_gradient(self.weights[name])
 
     def project(self, x: Array, name: str) -> Array:
         """[tokens, in] times an [in, out] weight, in the compute dtype or fp8."""
-        turned = self.spec.sharding.gathered_axis(tuple(self.part.weights()[name].axes)) == 1
+        turned = self.spec.sharding.gathered_axis(tuple(self.declared[name].axes)) == 1
         operands = self._operand(x), self.operands[name]
         if not self.spec.precision.on_cpu:
             x = self._shared_input = _sum_in_turn(x if self._shared_input is None else self._shared_input)
@@ -92,8 +64,8 @@ class Block(nnx.Module):
 
     def rms_norm(self, x: Array, name: str) -> Array:
         """Over the last axis. If `tensor` splits the weight, the mean is that of all the devices' slices."""
-        model, (axis,) = self.spec.model, self.part.weights()[name].axes
-        is_split = axis in MESH_AXES["tensor"].splits and self.spec.sharding.size("tensor") > 1
+        model = self.spec.model
+        is_split = self.declared[name].splits_along_tensor and self.spec.sharding.size("tensor") > 1
         scale = 1 + self.weight(name) if model.zero_centered_norm else self.weight(name)
         return self.recompute(_split_rms_norm if is_split else _rms_norm, fuse=True)(x, scale, model.norm_eps)
 
@@ -106,23 +78,26 @@ class Block(nnx.Module):
         if self.context.cache is not None:
             return self.context.cache.attend(q, k, v, self.spec.kind.window)
         sharding, segment_ids = self.spec.sharding, self.context.row_segment_ids
-        if (devices := sharding.size("context")) == 1:
+        if self.context.has_whole_rows:
             return attention.attend(self.spec, q, k, v, segment_ids)
+        devices = sharding.size("context")
         # Each device trades its part of the rows for whole rows of some heads. KV heads are repeated if too few.
         k, v = (jnp.repeat(x, devices // math.gcd(devices, x.shape[2]), axis=2) for x in (k, v))
         q, k, v = (sharding.exchange(x, "context", split=2, join=1) for x in (q, k, v))
         return sharding.exchange(attention.attend(self.spec, q, k, v, segment_ids), "context", split=1, join=2)
 
-    def add_loss(self, x: Array, losses: Array, total: Array | float = 0.0) -> Array:
-        """Returns `x`, and adds to what the step minimizes: the mean of [tokens] `losses` over the global batch without
-        its padding, and the sum of `total`. Neither is in the reported loss."""
-        if self.context.pulls is None:
-            return x
-        whole, each = self.context.pulls * (self.spec.sharding.tensor_index() == 0)
-        return _with_loss(x, whole * total + each * losses.sum(where=self.context.segment_ids.ravel() > 0))
+    def add_loss(self, x: Array, losses: Array) -> Array:
+        """Returns `x`. The mean of the [tokens] `losses` over the global batch, without its padding, is added to what
+        the step minimizes. It is not in the reported loss."""
+        self.extras.losses.append(losses.sum(where=self.context.segment_ids.ravel() > 0))
+        return x
+
+    def count(self, name: str, value: Array) -> None:
+        """Adds to what `Part.next_state` is given for the untrained weight `name`, whose shape `value` has."""
+        self.extras.counts[name] = self.extras.counts.get(name, 0) + value
 
     def _operand(self, x: Array) -> Operand:
-        """Products that follow each other with the same input share one cast of it."""
+        """Matmuls that follow each other with the same input share one cast of it."""
         if self._last_cast is None or self._last_cast[0] is not x:
             plain = lax.stop_gradient(x)
             cast: Operand = plain.astype(self.spec.precision.operands)
@@ -140,14 +115,6 @@ def _sum_in_turn(x: Array) -> Array:
 
 
 _sum_in_turn.defvjp(lambda x: (x, None), lambda _, gradient: (lax.optimization_barrier(gradient),))
-
-
-@jax.custom_vjp
-def _with_loss(x: Array, loss: Array) -> Array:
-    return x
-
-
-_with_loss.defvjp(lambda x, loss: (x, None), lambda _, gradient: (gradient, jnp.float32(1)))
 
 
 def _rms_norm(x: Array, scale: Array, eps: Any) -> Array:

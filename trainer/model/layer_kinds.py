@@ -12,6 +12,8 @@ class LayerKind(NamedTuple):
 
     window: int | None = None
     rope: Literal["global", "local"] | None = "global"
+    stack: str = "layers"
+    """The name under which its weights are stored, with those of the other layers that have the same parts."""
 
 
 class Cycle(NamedTuple):
@@ -27,12 +29,24 @@ class Cycle(NamedTuple):
 
 def layer_kinds(model: ModelConfig) -> list[LayerKind]:
     def kind(number: int) -> LayerKind:
+        name = "dense" if number < model.leading_layers else model.pattern[number % len(model.pattern)]
+        stack = "layers" if name == "default" else f"{name}_layers"
         window = model.window if model.window_pattern[number % len(model.window_pattern)] == "L" else None
         if model.rope_pattern[number % len(model.rope_pattern)] == "N":
-            return LayerKind(window, None)
-        return LayerKind(window, "local" if window and model.local_rope_theta else "global")
+            return LayerKind(window, None, stack)
+        return LayerKind(window, "local" if window and model.local_rope_theta else "global", stack)
 
     return [kind(number) for number in range(model.layers)]
+
+
+def stack_model(model: ModelConfig, stack: str) -> ModelConfig:
+    """The config from which a stack's layers are built. A kind that names its own `mlp` or `layer` has no experts."""
+    if stack == "layers":
+        return model
+    name = stack.removesuffix("_layers")
+    own = {"mlp": model.parts.mlp} if name == "dense" else model.kinds[name].model_dump(exclude_none=True)
+    experts = None if own.keys() & {"mlp", "layer"} else model.experts
+    return model.model_copy(update={"parts": model.parts.model_copy(update=own), "experts": experts})
 
 
 def cycles(kinds: Sequence[LayerKind], layers: range) -> list[Cycle]:

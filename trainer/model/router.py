@@ -5,16 +5,16 @@ load, and the next step's balancing loss and bias act on it. That makes them the
 microbatches, at no cost.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.kernels.kept import ROUTES
+from longstride.trainer.kernels.precision import Precision
 from longstride.trainer.model.block import Block
-from longstride.trainer.model.precision import Precision
-from longstride.trainer.model.size import ROUTES
 
 Arrays = dict[str, Array]
 
@@ -29,7 +29,7 @@ class Routes(NamedTuple):
 
 
 class ExpertLoad(NamedTuple):
-    """Of a step, over all its layers."""
+    """The load on the experts in one step, over all layers."""
 
     load_max: Array
     """The busiest expert's tokens, as a multiple of the mean."""
@@ -49,40 +49,35 @@ def route(block: Block, config: ExpertsConfig, x: Array) -> Routes:
     losses = config.z_loss * jnp.square(jax.nn.logsumexp(logits, axis=-1))
     if config.balance == "loss":
         shares = scores if config.score == "softmax" else _normalized(scores)
-        losses += config.balance_weight * (shares * lax.stop_gradient(block.weight("load"))).sum(axis=-1)
+        losses += config.balance_weight * (shares * block.weight("load")).sum(axis=-1)
     if config.has_constant_gate and config.straight_through:  # The gate is 1, but gets the gradient of the score's log.
         return Routes(chosen, gates / lax.stop_gradient(jnp.maximum(gates, 1e-15)), losses)
     return Routes(chosen, _normalized(gates) if config.normalize else gates, losses)
 
 
-def with_counts(block: Block, config: ExpertsConfig, x: Array, routes: Routes, late: Array) -> Array:
-    """Adds the router's losses to the step's. The tokens that each expert got become the gradient of `load`, and those
-    that came late that of `bias`. So they are summed over microbatches and devices as any gradient is."""
+def count_choices(block: Block, config: ExpertsConfig, routes: Routes, late: Array) -> None:
+    """Under `load`, the tokens that each expert got. Under `bias`, those of them that missed the first exchange."""
     is_chosen = routes.chosen[..., None] == jnp.arange(config.count)
-    counts = {"load": is_chosen.sum(axis=(0, 1)), "bias": (is_chosen & late[..., None]).sum(axis=(0, 1))}
-    return block.add_loss(x, routes.losses, sum(block.weight(name) @ count for name, count in counts.items()))
+    block.count("load", is_chosen.sum(axis=(0, 1)))
+    block.count("bias", (is_chosen & late[..., None]).sum(axis=(0, 1)))
 
 
-def balanced(config: ExpertsConfig, params: Any, gradients: Any, moves: Array) -> tuple[Any, Any, ExpertLoad]:
-    """The weights with their next balancing state, if the step `moves` them, and the gradients without its counts."""
-
-    def with_state(tree: Any, state: Arrays) -> Any:
-        return tree | {"layers": tree["layers"] | {"mlp": tree["layers"]["mlp"] | state}}
-
-    weights = params["layers"]["mlp"]
-    state, load = rebalance(config, weights, gradients["layers"]["mlp"])
-    state = {name: jnp.where(moves, value, weights[name]) for name, value in state.items()}
-    return with_state(params, state), with_state(gradients, jax.tree.map(jnp.zeros_like, state)), load
-
-
-def rebalance(config: ExpertsConfig, weights: Arrays, gradients: Arrays) -> tuple[Arrays, ExpertLoad]:
+def rebalance(config: ExpertsConfig, state: Arrays, counts: Arrays) -> Arrays:
     """The next `load` and `bias`, [layers, experts], from this step's counts."""
-    counts = gradients["load"]
-    mean = counts.sum(axis=-1, keepdims=True) / config.count
-    load = jnp.where(mean > 0, counts / mean, 1)
-    bias = weights["bias"] + (config.bias_rate * jnp.sign(mean - counts) if config.balance == "bias" else 0)
-    overflow = gradients["bias"].sum() / jnp.maximum(counts.sum(), 1)
-    return {"load": load, "bias": bias}, ExpertLoad(load.max(), load.min(), overflow)
+    mean, load = _load(counts["load"])
+    step = config.bias_rate * jnp.sign(mean - counts["load"]) if config.balance == "bias" else 0
+    return {"load": load, "bias": state["bias"] + step}
+
+
+def expert_load(counts: Arrays) -> ExpertLoad:
+    _, load = _load(counts["load"])
+    return ExpertLoad(load.max(), load.min(), counts["bias"].sum() / jnp.maximum(counts["load"].sum(), 1))
+
+
+def _load(counts: Array) -> tuple[Array, Array]:
+    """Each layer's mean count, and each expert's as a multiple of that."""
+    mean = counts.sum(axis=-1, keepdims=True) / counts.shape[-1]
+    return mean, jnp.where(mean > 0, counts / mean, 1)
 
 
 def _normalized(scores: Array) -> Array:

@@ -1,123 +1,98 @@
-"""The Transformer, as one device sees it: its shard of each weight, and [tokens, dim] activations."""
+"""The definition of the model. The engine runs these same modules on a mesh, and tests hold it to this."""
 
-import math
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
+from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
 
+from longstride.data.base.errors import InputError
+from longstride.data.batch import Batch
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model import size
-from longstride.trainer.model.block import Block, Context
-from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.parts.part import Weight
-from longstride.trainer.model.precision import Operand
+from longstride.trainer.model import slots, vocabulary
+from longstride.trainer.model.compute_spec import on_one_device
+from longstride.trainer.model.context import Context, Extras
+from longstride.trainer.model.layer import Layer
+from longstride.trainer.model.layer_kinds import layer_kinds
+from longstride.trainer.model.params import Params, flatten, init_params, nest
+from longstride.trainer.model.part_module import PartModule, variable
 from longstride.trainer.model.random import Key
 
-Params = dict[str, Any]
+
+class Transformer(nnx.Module):
+    """A decoder on JAX's default device. It has no dropout and no fp8, which only training uses.
+
+    Give it `rngs` for new weights, or `params` as a checkpoint holds them.
+    """
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs | None = None, params: Params | None = None) -> None:
+        if params is None:
+            if rngs is None:
+                raise InputError("Transformer needs rngs for new weights, such as rngs=nnx.Rngs(0), or params.")
+            params = jax.jit(partial(init_params, config))(Key.of(jax.random.bits(rngs.params())))
+        self.config, self._spec = config, on_one_device(config)
+        weights, tables = flatten(jax.tree.map(jnp.asarray, params)), slots.tables(config)
+        self.embedding = variable(tables["embedding"], weights["embedding"])
+        self.layers = nnx.List([self._layer(number, params) for number in range(config.layers)])
+        self.final_norm = PartModule(self._spec, slots.FINAL_NORM, weights)
+        self.head = variable(tables["head"], weights["head"]) if "head" in tables else self.embedding
+        has_output = slots.OUTPUT in slots.outer_slots(config)
+        self.output = PartModule(self._spec, slots.OUTPUT, weights) if has_output else None
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        extras: Extras | None = None,
+    ) -> Array:
+        """[rows, seq] ids to float32 [rows, seq, vocab_size] logits.
+
+        A token sees only the earlier ones with the same segment id, and by default a row is one document. By default
+        positions count from the start of each document. `extras` collects the parts' own losses.
+        """
+        tokens, extras = jnp.asarray(tokens), extras or Extras()
+        context = _context(self.config, tokens, segment_ids, positions)
+        x = vocabulary.embed(self._spec, self.embedding[...], tokens)  # [rows x seq, dim]
+        for number, layer in enumerate(self.layers):
+            x, of_layer = layer(x, context, number)
+            extras.losses += of_layer.losses
+        x = self.final_norm(x, context, extras)
+        return vocabulary.head_logits(self._spec, self.output, x, self.head[...]).reshape(*tokens.shape, -1)
+
+    def loss(self, batch: Batch) -> Array:
+        """What a training step minimizes: the mean loss of the scored targets, plus the parts' own losses."""
+        extras = Extras()
+        logits = self(batch.tokens, batch.segment_ids, batch.positions, extras)
+        losses = vocabulary.objective(self.config)(logits.reshape(-1, logits.shape[-1]), batch.labels.ravel())
+        targets, tokens = (jnp.maximum(each.sum(), 1) for each in (batch.loss_mask, batch.segment_ids > 0))
+        return losses.sum(where=batch.loss_mask.ravel()) / targets + extras.loss / tokens
+
+    def stored_params(self) -> Params:
+        """Its weights as a checkpoint holds them."""
+        stored = {name: getattr(self, name)[...] for name in slots.tables(self.config)}
+        stored |= self.final_norm.stored() | (self.output.stored() if self.output else {})
+        for name, stack in slots.stacks(self.config).items():
+            layers = [self.layers[number].stored() for number in stack.layers]
+            stored |= {f"{name}/{path}": jnp.stack([layer[path] for layer in layers]) for path in layers[0]}
+        return nest(stored)
+
+    def _layer(self, number: int, params: Params) -> Layer:
+        kind = layer_kinds(self.config)[number]
+        place = slots.stacks(self.config)[kind.stack].layers.index(number)
+        weights = {path: jnp.asarray(stack[place]) for path, stack in flatten(params[kind.stack]).items()}
+        return Layer(self._spec.for_layer(kind), weights)
 
 
-def layer(
-    spec: ComputeSpec,
-    x: Array,
-    weights: Mapping[str, Array],
-    operands: Mapping[str, Operand],
-    index: Array,
-    context: Context,
-) -> Array:
-    slots = size.layer_slots(spec.model)
-
-    def run(slot: size.Slot, x: Array) -> Array:
-        return Block(spec, slot, weights, operands, context)(x)
-
-    def add_sublayer(x: Array, before: size.Slot, part: size.Slot, after: size.Slot, site: Array) -> Array:
-        normed = run(before, x) if before in slots else x
-        result = spec.sharding.scatter_tokens(run(part, spec.sharding.gather_tokens(normed)))
-        if after in slots:
-            result = run(after, checkpoint_name(result, size.MLP_RESULT if part is size.MLP else size.RESIDUAL))
-        return x + _dropout(result, spec.model.dropout, context.dropout_keys, site)
-
-    if size.LAYER in slots:
-        return add_sublayer(x, size.MLP_NORM, size.LAYER, size.MLP_POST_NORM, 2 * index)
-    x = add_sublayer(x, size.ATTENTION_NORM, size.ATTENTION, size.ATTENTION_POST_NORM, 2 * index)
-    if size.ATTENTION_POST_NORM not in slots:
-        x = checkpoint_name(x, size.RESIDUAL)
-    return add_sublayer(x, size.MLP_NORM, size.MLP, size.MLP_POST_NORM, 2 * index + 1)
-
-
-def final_norm(spec: ComputeSpec, x: Array, weights: Mapping[str, Array], context: Context) -> Array:
-    """The last hidden state of all the tokens."""
-    return spec.sharding.gather_tokens(Block(spec, size.FINAL_NORM, weights, weights, context)(x))
-
-
-def embed(spec: ComputeSpec, table: Array, tokens: Array) -> Array:
-    """Each device looks up the tokens whose rows it holds, and adds zeros for the others."""
-    found = table.at[_rows(spec, table, tokens)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return spec.sharding.scatter_tokens(
-        _scaled(spec, found.astype(spec.precision.operands)).astype(spec.precision.activations)
-    )
-
-
-def add_embedding_gradient(spec: ComputeSpec, total: Array, tokens: Array, d_x: Array) -> Array:
-    d_rows = _scaled(spec, spec.sharding.gather_tokens(d_x)).astype(total.dtype)
-    return total.at[_rows(spec, total, tokens)].add(d_rows, mode="drop", wrap_negative_indices=False)
-
-
-def init_params(spec: ComputeSpec, key: Key) -> Params:
-    model = spec.model
-
-    def fill(model: ModelConfig, slot: size.Slot, key: Key) -> dict[str, Array]:
-        weights = slot.weights(model).items()
-        return {path: _initial(w, key.fold(slot.seed).fold(number)) for number, (path, w) in enumerate(weights)}
-
-    def new_layer(model: ModelConfig, key: Key) -> dict[str, Array]:
-        return {path: array for slot in size.layer_slots(model) for path, array in fill(model, slot, key).items()}
-
-    is_word = jnp.arange(model.padded_vocab)[:, None] < model.vocab_size
-    params = fill(model, size.FINAL_NORM, key)
-    for name, stack in size.stacks(model).items():
-        stacked = jax.vmap(partial(new_layer, stack.model))(key.fold(1).fold(jnp.array(stack.layers)))
-        params |= {f"{name}/{path}": array for path, array in stacked.items()}
-    for seed, (name, table) in zip((0, 2), size.tables(model).items(), strict=False):
-        params[name] = jnp.where(is_word, _initial(table, key.fold(seed)), 0)
-    return nest(params)
-
-
-def param_specs(spec: ComputeSpec) -> Params:
-    return nest({path: spec.sharding.spec(tuple(axes)) for path, axes in size.stored_axes(spec.model).items()})
-
-
-def flatten(params: Params) -> dict[str, Any]:
-    """By path."""
-    return dict(traverse_util.flatten_dict(params, sep="/"))
-
-
-def nest(by_path: Mapping[str, Any]) -> Params:
-    return dict(traverse_util.unflatten_dict(dict(by_path), sep="/"))
-
-
-def _scaled(spec: ComputeSpec, embedded: Array) -> Array:
-    return embedded.astype(jnp.float32) * math.sqrt(spec.model.dim) if spec.model.scale_embeddings else embedded
-
-
-def _rows(spec: ComputeSpec, table: Array, tokens: Array) -> Array:
-    return tokens.ravel() - spec.sharding.tensor_index() * len(table)
-
-
-def _initial(weight: Weight, key: Key) -> Array:
-    if not weight.std:
-        return jnp.full(weight.shape, weight.mean, jnp.float32)
-    noise: Array = weight.std * key.normal(math.prod(weight.shape[:-1]), weight.shape[-1]).reshape(weight.shape)
-    return noise + weight.mean if weight.mean else noise
-
-
-def _dropout(x: Array, rate: float, keys: Key | None, site: Array) -> Array:
-    """Each token has its own key, so the mask is the same on any mesh and with any number of microbatches."""
-    if keys is None:
-        return x
-    return jnp.where(keys.fold(site).uniform(x.shape[1]) >= rate, x / (1 - rate), 0)
+def _context(config: ModelConfig, tokens: Array, segment_ids: ArrayLike | None, positions: ArrayLike | None) -> Context:
+    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"The model takes [rows, seq] integer ids, but was given {tokens.dtype}{list(tokens.shape)}.")
+    if not isinstance(tokens, jax.core.Tracer) and not 0 <= tokens.min() <= tokens.max() < config.vocab_size:
+        raise InputError(f"The ids run from {tokens.min()} to {tokens.max()}, but vocab_size is {config.vocab_size:,}.")
+    segment_ids = jnp.broadcast_to(1 if segment_ids is None else jnp.asarray(segment_ids), tokens.shape)
+    if positions is None:
+        places, is_first = jnp.arange(tokens.shape[1]), segment_ids != jnp.roll(segment_ids, 1, axis=1)
+        positions = places - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
+    return Context.of(config, segment_ids, jnp.broadcast_to(jnp.asarray(positions), tokens.shape))

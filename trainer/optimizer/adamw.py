@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from longstride.trainer.config import Config
-from longstride.trainer.model.weight_groups import Trained, trained_weights
+from longstride.trainer.costs.weight_groups import Trained, trained_weights
 
 LABELS = {"mu": "first moment", "nu": "second moment", "updates": "step"}
 """What `compare` calls the entries of the state. `updates` counts the steps that were not skipped."""

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import OPTIMIZERS
-from longstride.trainer.model.weight_groups import registered_optimizer, trained_weights
+from longstride.trainer.costs.weight_groups import registered_optimizer, trained_weights
 from longstride.trainer.optimizer.adamw import descend
 
 

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from longstride.trainer.config import Config
+from longstride.trainer.costs.weight_groups import muon_groups, trained_weights
 from longstride.trainer.model.compute_spec import compute_spec
-from longstride.trainer.model.transformer import flatten, nest
-from longstride.trainer.model.weight_groups import muon_groups, trained_weights
+from longstride.trainer.model.params import flatten, nest
 from longstride.trainer.optimizer.adamw import adamw, descend
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)

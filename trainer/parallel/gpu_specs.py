@@ -6,6 +6,9 @@ A GB200 or GB300 is one GPU of an NVL72 rack, not the superchip of two.
 import re
 from dataclasses import dataclass
 
+GPU_LOGITS = 2**29
+"""How many logits a GPU holds at a time: enough to keep it busy."""
+
 
 @dataclass(frozen=True)
 class Gpu:

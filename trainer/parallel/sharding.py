@@ -84,6 +84,14 @@ class Sharding:
         """From the part of each row that this device has along `context`."""
         return x if self.size("context") == 1 else lax.all_gather(x, "context", axis=1, tiled=True)
 
+    def trade_for_rows(self, x: Array) -> Array:
+        """Along `context`, from a piece of every row to the whole of some. Rows of zeros make the shares equal."""
+        padding = [(0, -len(x) % self.size("context"))] + [(0, 0)] * (x.ndim - 1)
+        return self.exchange(jnp.pad(x, padding), "context", split=0, join=1)
+
+    def trade_rows_back(self, x: Array, rows: int) -> Array:
+        return self.exchange(x, "context", split=1, join=0)[:rows]
+
     def gather_tokens(self, x: Array) -> Array:
         return x if self.size("tensor") == 1 else lax.all_gather(x, "tensor", tiled=True)
 

@@ -25,8 +25,8 @@ from longstride.trainer.config import Config
 from longstride.trainer.config.changes import code_changes
 from longstride.trainer.distributed.compilation_cache import enable_compilation_cache
 from longstride.trainer.distributed.peers import Peers
+from longstride.trainer.engine.training_spec import training_spec
 from longstride.trainer.metrics.events import Record
-from longstride.trainer.model.compute_spec import training_spec
 from longstride.trainer.parallel.axes import layout
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
 from longstride.trainer.parallel.prefetch import local_rows, to_devices

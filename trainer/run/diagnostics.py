@@ -12,10 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model.compute_spec import compiler_options, training_spec
-from longstride.trainer.model.memory import Remat
-from longstride.trainer.model.size import stored_weights
-from longstride.trainer.model.transformer import Params, flatten
+from longstride.trainer.costs.memory import Remat
+from longstride.trainer.engine.training_spec import compiler_options, training_spec
+from longstride.trainer.model.params import Params, flatten
+from longstride.trainer.model.slots import stored_weights
 from longstride.trainer.state import TrainState
 from longstride.trainer.step import LayerNorms, step_function
 

@@ -14,11 +14,12 @@ from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
 from longstride.trainer.config.mesh import MeshConfig
-from longstride.trainer.loss import loss_and_gradients
-from longstride.trainer.model.compute_spec import compiler_options, compute_spec, training_spec
-from longstride.trainer.model.kernel_checks import refusal, verify_attention, verify_fp8
+from longstride.trainer.engine.gradients import loss_and_gradients
+from longstride.trainer.engine.kernel_checks import refusal, verify_attention, verify_fp8
+from longstride.trainer.engine.training_spec import compiler_options, training_spec
+from longstride.trainer.model.compute_spec import compute_spec
+from longstride.trainer.model.params import flatten, init_params
 from longstride.trainer.model.random import Key
-from longstride.trainer.model.transformer import flatten, init_params
 from longstride.trainer.parallel.axes import GATHERED_AXES, batch_parts, devices_along
 from longstride.trainer.parallel.mesh import build_mesh
 
@@ -53,7 +54,7 @@ def verify_gradients(config: Config, mesh: Mesh) -> float:
     model, small, alone = config.model, _small(config, mesh), build_mesh(MeshConfig(), jax.local_devices()[:1])
     simpler = _PLAIN | ({"experts.capacity": "8"} if model.experts else {})
     plain = with_overrides(small, [*(f"model.{key}={value}" for key, value in simpler.items()), "train.microbatches=1"])
-    params = jax.device_get(jax.jit(partial(init_params, training_spec(plain, alone)))(Key.of(0)))
+    params = jax.device_get(jax.jit(partial(init_params, plain.model))(Key.of(0)))
     ids = np.random.default_rng(0).integers(small.model.vocab_size, size=(_ROWS, _SEQ + 1), dtype=np.int32)
     ones = np.ones((_ROWS, _SEQ), np.int32)
     batch = Batch(ids[:, :-1], ids[:, 1:], ones.cumsum(axis=1, dtype=np.int32) - 1, ones, ones > 0)

@@ -82,7 +82,7 @@ def code_in_use(config: Config, catalog: Catalog | None = None) -> dict[str, str
     """A hash of the code of each registered part, optimizer, schedule and format that decides the steps."""
     formats = [("format", source.format) for source in catalog.sources.values()] if catalog else []
     used = [
-        *config.model.parts,
+        *config.model.named_parts,
         ("optimizer", config.optimizer.kind),
         ("schedule", config.optimizer.schedule),
         *formats,

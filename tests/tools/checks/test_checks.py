@@ -67,7 +67,7 @@ def test_all_pass_and_the_run_folder_is_not_touched(tmp_path):
     report = call("check", config, *elsewhere, "optimizer.lr=1e-2", "--scratch", scratch, "--json").expect(0).json
     assert report["passed"]
     assert {name: check["passed"] for name, check in report["checks"].items()} == dict.fromkeys(
-        ("future", "documents", "padding", "fit", "resume"), True
+        ("future", "documents", "padding", "decoding", "fit", "resume"), True
     )
     assert (snapshot(tmp_path), set(tmp_path.rglob("*"))) == before
 

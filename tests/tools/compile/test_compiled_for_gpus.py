@@ -10,7 +10,8 @@ import pytest
 
 from longstride.tools.compile import hlo
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.model.size import flops_per_token, parameter_count, stored_shapes
+from longstride.trainer.costs.size import flops_per_token, parameter_count
+from longstride.trainer.model.slots import stored_shapes
 from support.commands import longstride
 
 pytestmark = pytest.mark.gpu_compile
@@ -171,7 +172,8 @@ def test_the_start_up_check_of_fp8_finds_its_calls_and_an_a100_is_refused():
 import jax
 from longstride.tools.compile import target
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.model import compute_spec, kernel_checks
+from longstride.trainer.engine.training_spec import compiler_options, training_spec
+from longstride.trainer.engine import kernel_checks
 from longstride.trainer.parallel.mesh import build_mesh
 
 config = load_config("1b", ["model.fp8=true", "cluster.gpus_per_host=1"])
@@ -180,8 +182,8 @@ everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 shapes = [((256, 128), "bfloat16"), ((128, 64), "float32"), ((256, 64), "bfloat16")]
 products = jax.jit(kernel_checks.fp8_products, static_argnums=0)
 inputs = [jax.ShapeDtypeStruct(*each, sharding=everywhere) for each in shapes]
-spec = compute_spec.training_spec(config, mesh)
-options = compute_spec.compiler_options(spec) | {"xla_gpu_autotune_level": 0}
+spec = training_spec(config, mesh)
+options = compiler_options(spec) | {"xla_gpu_autotune_level": 0}
 print(kernel_checks.fp8_calls(products.lower(spec, *inputs).compile(options)))
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) == 3

@@ -5,7 +5,7 @@ import pytest
 
 from longstride.tools.planner.measured import read_run
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.model.size import flops_per_token
+from longstride.trainer.costs.size import flops_per_token
 from support.commands import call
 from support.plans import input_named, plan, warnings_about
 from support.runs import metrics, tiny_config

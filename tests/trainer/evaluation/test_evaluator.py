@@ -22,7 +22,7 @@ from longstride.trainer.evaluation.evaluator import Evaluator
 from longstride.trainer.evaluation.results import Totals, build_record, differences, figures, read_results
 from longstride.trainer.evaluation.sets import TrainedOn, open_sets
 from longstride.trainer.evaluation.split import Split
-from longstride.trainer.model.size import stored_shapes
+from longstride.trainer.model.slots import stored_shapes
 from longstride.trainer.state import state_shardings
 from support.models import tiny
 

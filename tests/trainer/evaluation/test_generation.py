@@ -10,9 +10,9 @@ import pytest
 
 from longstride.data.batch import Batch
 from longstride.data.corpus.tokenizer import ByteTokenizer
-from longstride.trainer import loss
+from longstride.trainer.engine import forward
 from longstride.trainer.evaluation import generation
-from longstride.trainer.evaluation.generation import Decoder, generate
+from longstride.trainer.evaluation.generation import generate, open_decoder
 from longstride.trainer.evaluation.stored_tokenizer import prompt_ids
 from longstride.trainer.model import parts
 from longstride.trainer.model.parts.grouped_query import GroupedQueryAttention
@@ -44,8 +44,8 @@ def test_the_cache_changes_no_logit(monkeypatch, model, layout):
     config, mesh = tiny(*model)
     params, ids = random_params(config.model), np.random.default_rng(0).integers(203, size=(1, 12), dtype=np.int32)
     whole = Batch(ids, ids, np.arange(12)[None], np.ones_like(ids), ids >= 0)
-    wanted = jax.jit(partial(loss.logits, config.model, mesh))(params, whole)[0, 8:]
-    decoder = Decoder(config.model, tiny(*model, *layout)[1], params, 12)
+    wanted = jax.jit(partial(forward.logits, config.model, mesh))(params, whole)[0, 8:]
+    decoder = open_decoder(config.model, tiny(*model, *layout)[1], params, 12)
     assert_close(np.array([decoder.read(part) for part in np.split(ids[0], [9, 10, 11])]), wanted, 2e-5)
 
 

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from longstride.trainer import loss
-from longstride.trainer.model import attention, blockwise
-from longstride.trainer.model.compute_spec import training_spec
-from longstride.trainer.model.precision import Precision
+from longstride.trainer.engine import forward
+from longstride.trainer.engine.training_spec import training_spec
+from longstride.trainer.kernels import blockwise, reference
+from longstride.trainer.kernels.precision import Precision
+from longstride.trainer.model import attention
 from support.models import assert_close, packed_batch, random_params, tiny
 
 
@@ -33,7 +34,7 @@ def test_blockwise_matches_the_reference(dtype, rows, seq, heads, kv_heads, wind
     q, k, v = (random.standard_normal((rows, seq, n, 8), np.float32) for n in (heads, kv_heads, kv_heads))
     segment_ids = 1 + np.cumsum(random.random((rows, seq)) < 3 / seq, axis=1)
     segment_ids[0, seq - seq // 10 :] = 0
-    kernels = (functools.partial(blockwise.attend, Precision(dtype, on_cpu=True)), attention.reference)
+    kernels = (functools.partial(blockwise.attend, Precision(dtype, on_cpu=True)), reference.attend)
     kernels = [functools.partial(kernel, window=window) for kernel in kernels]
     found, wanted = (jax.jit(functools.partial(with_gradients, f))(segment_ids, q, k, v) for f in kernels)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
@@ -42,7 +43,7 @@ def test_blockwise_matches_the_reference(dtype, rows, seq, heads, kv_heads, wind
 
 def test_a_window_holds_the_token_itself_and_those_just_before_it():
     zeros, values = np.zeros((1, 6, 1, 1), np.float32), np.arange(6.0).reshape(1, 6, 1, 1)
-    means = jax.jit(attention.reference, static_argnums=4)(zeros, zeros, values, np.ones((1, 6)), 3)
+    means = jax.jit(reference.attend, static_argnums=4)(zeros, zeros, values, np.ones((1, 6)), 3)
     np.testing.assert_allclose(np.ravel(means), [0, 0.5, 1, 2, 3, 4], atol=1e-6)
 
 
@@ -72,7 +73,7 @@ def test_memory_is_linear_in_the_length():
 @pytest.mark.parametrize("kernel", ["blockwise", "reference"])
 def test_changing_one_document_does_not_move_the_next_ones_logits(kernel):
     config, mesh = tiny(f"model.attention={kernel}", "model.layers=1")
-    logits = jax.jit(functools.partial(loss.logits, config.model, mesh, random_params(config.model)))
+    logits = jax.jit(functools.partial(forward.logits, config.model, mesh, random_params(config.model)))
     batch = packed_batch(rows=2, seq=40)
     first = batch.segment_ids == 1
     changed = batch._replace(tokens=np.where(first, (batch.tokens + 1) % 203, batch.tokens))

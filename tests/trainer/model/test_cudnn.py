@@ -15,10 +15,13 @@ from hypothesis import strategies as st
 
 from longstride.data.base.errors import CheckFailedError, InputError
 from longstride.trainer import step_queue
-from longstride.trainer.model import attention, cudnn, cudnn_documents, cudnn_limits, kernel_checks
+from longstride.trainer.engine import kernel_checks
+from longstride.trainer.engine.training_spec import training_spec
+from longstride.trainer.kernels import cudnn, cudnn_documents, cudnn_limits, reference
+from longstride.trainer.kernels.cudnn_documents import Kernel
+from longstride.trainer.kernels.precision import Precision
+from longstride.trainer.model import attention
 from longstride.trainer.model import compute_spec as plans
-from longstride.trainer.model.cudnn_documents import Kernel
-from longstride.trainer.model.precision import Precision
 from longstride.trainer.parallel.prefetch import to_devices
 from longstride.trainer.run import self_check
 from longstride.trainer.state import init_state
@@ -42,7 +45,7 @@ def hopper(monkeypatch):
 def emulate(monkeypatch, **faults):
     monkeypatch.setattr(cudnn.fused, "dot_product_attention", emulated_attention(**faults))
     # XLA cannot run every bfloat16 product that a GPU's plan holds on a CPU.
-    return plans.training_spec(*tiny(*HALF, "model.compute_dtype=float32"))
+    return training_spec(*tiny(*HALF, "model.compute_dtype=float32"))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_start_up_refuses_a_bad_kernel(hopper, monkeypatch, fault, message):
 
 
 def test_start_up_checks_a_window_to_the_key_however_long_it_is(hopper, monkeypatch):
-    spec = plans.training_spec(*tiny(*HALF, "model.compute_dtype=float32", "model.window=4096"))
+    spec = training_spec(*tiny(*HALF, "model.compute_dtype=float32", "model.window=4096"))
     emulate(monkeypatch)
     assert kernel_checks.verify_attention(spec) < 1e-5
     emulate(monkeypatch, widen=1)
@@ -149,7 +152,7 @@ def test_a_backward_pass_in_chunks_gives_the_gradients_of_the_whole(monkeypatch,
     kernel = partial(cudnn_documents.attend, Kernel(cap, window, chunk), crowded=cap == 2)
     found, wanted = (
         kernel_checks._with_gradients(each)(segment_ids, q, k, v, pull)
-        for each in (kernel, partial(attention.reference, window=window))
+        for each in (kernel, partial(reference.attend, window=window))
     )
     assert_close(found, wanted, 1e-5)
 
@@ -226,10 +229,11 @@ def test_falling_back_from_cudnn_is_announced(hopper, monkeypatch, caplog):
 def test_where_cudnn_can_be_used(monkeypatch, capability, documents, override, obstacle):
     monkeypatch.setattr(cudnn.fused, "check_cudnn_version", lambda: 91000)
     device = SimpleNamespace(platform="gpu", compute_capability=capability)
-    found = cudnn.obstacle(tiny(*HALF, override)[0].model, device, documents)
+    model = tiny(*HALF, override)[0].model
+    found = cudnn.obstacle(model.compute_dtype, model.head_dim, device, documents)
     assert found is None if obstacle is None else obstacle in found
 
 
 def test_asking_for_cudnn_where_it_cannot_run_is_refused():
     with pytest.raises(InputError, match=r"model\.attention is cudnn, but it needs an NVIDIA GPU"):
-        plans.training_spec(*tiny("model.attention=cudnn"))
+        training_spec(*tiny("model.attention=cudnn"))

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from longstride.data.base.errors import CheckFailedError, InputError
-from longstride.trainer.model import fp8, kernel_checks, layer_loop
-from longstride.trainer.model.compute_spec import training_spec
-from longstride.trainer.model.precision import Precision
+from longstride.trainer.engine import kernel_checks, layer_loop
+from longstride.trainer.engine.training_spec import training_spec
+from longstride.trainer.kernels import fp8
+from longstride.trainer.kernels.precision import Precision
 from longstride.trainer.run.self_check import verify_gradients
 from support.commands import call
 from support.models import assert_close, gradients, packed_batch, plain_gradients, random_params, tiny

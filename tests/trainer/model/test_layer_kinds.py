@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from longstride.data.base.errors import InputError
 from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.model.layer_kinds import LayerKind, cycles, layer_kinds
-from longstride.trainer.model.size import flops_per_token
 from support.models import assert_close, gradients, packed_batch, random_params, tiny
 
 EVERYTHING = [

@@ -5,7 +5,7 @@ import pytest
 from longstride.trainer import step
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.config.mesh import MeshConfig
-from longstride.trainer.model.memory import StepMemory
+from longstride.trainer.costs.memory import StepMemory
 from support.models import tiny
 
 

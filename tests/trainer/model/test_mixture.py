@@ -8,8 +8,9 @@ import pytest
 from longstride.data.base.errors import InputError
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.config.model import ExpertsConfig
-from longstride.trainer.model import experts, router
-from longstride.trainer.model.size import active_parameter_count, flops_per_token, parameter_count
+from longstride.trainer.costs.size import active_parameter_count, flops_per_token, parameter_count
+from longstride.trainer.kernels import experts
+from longstride.trainer.model import router
 from longstride.trainer.run.self_check import verify_gradients
 from longstride.trainer.state import init_state
 from longstride.trainer.step import make_step, place_requests
@@ -64,7 +65,7 @@ def test_start_up_checks_the_tiles_as_a_gpu_takes_them(monkeypatch):
 def test_the_bias_moves_towards_an_even_load_and_the_load_is_stored():
     config = ExpertsConfig(count=4, active=1, mlp_dim=8, balance="bias", bias_rate=0.5)
     counted = {"load": jnp.array([[6.0, 2, 0, 0], [0, 0, 0, 0]]), "bias": jnp.array([[2.0, 0, 0, 0], [0, 0, 0, 0]])}
-    state, load = router.rebalance(config, {"bias": jnp.ones((2, 4))}, counted)
+    state, load = router.rebalance(config, {"bias": jnp.ones((2, 4))}, counted), router.expert_load(counted)
     assert state["bias"].tolist() == [[0.5, 1, 1.5, 1.5], [1, 1, 1, 1]]
     assert state["load"].tolist() == [[3, 1, 0, 0], [1, 1, 1, 1]]
     assert jax.device_get(load) == (3, 0, 0.25)

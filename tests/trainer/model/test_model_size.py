@@ -5,8 +5,8 @@ import pytest
 from longstride.data.base.errors import InputError
 from longstride.tools.compile.target import describe_target
 from longstride.trainer.config.loader import load_config
+from longstride.trainer.costs.size import flops_per_token, parameter_count
 from longstride.trainer.model.random import Key
-from longstride.trainer.model.size import flops_per_token, parameter_count
 from longstride.trainer.parallel.fit import fit_problems
 
 

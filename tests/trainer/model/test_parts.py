@@ -10,10 +10,12 @@ import pytest
 from longstride.data.base.errors import InputError
 from longstride.tools.hf.architecture import to_settings
 from longstride.tools.hf.tensors import tensor_groups
-from longstride.trainer import loss
+from longstride.trainer.costs.size import flops_per_token
+from longstride.trainer.engine import forward
 from longstride.trainer.model import parts
-from longstride.trainer.model.parts.part import Part, Weight
-from longstride.trainer.model.size import flops_per_token, stored_shapes
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.slots import stored_shapes
+from longstride.trainer.model.weight import Weight
 from longstride.trainer.state import init_state
 from support.models import assert_close, gradients, packed_batch, tiny
 
@@ -42,7 +44,7 @@ def test_it_gets_its_gradients_on_any_mesh_with_none_written_by_hand(toy):
     params, batch = jax.device_get(init_state(config, mesh).params), packed_batch()
 
     def mean_loss(params):
-        logits = jax.nn.log_softmax(loss.logits(config.model, mesh, params, batch))
+        logits = jax.nn.log_softmax(forward.logits(config.model, mesh, params, batch))
         return -jnp.take_along_axis(logits, batch.labels[..., None], -1)[..., 0].mean(where=batch.loss_mask)
 
     found = gradients(*toy("mesh.fsdp=2", "mesh.tensor=2"), params, batch)
@@ -75,7 +77,7 @@ def test_an_unknown_part_is_refused_by_name():
 
 
 def test_a_dimension_that_two_mesh_axes_split_has_no_copies_along_either(monkeypatch):
-    from longstride.trainer.model.compute_spec import training_spec
+    from longstride.trainer.engine.training_spec import training_spec
     from longstride.trainer.parallel.axes import MESH_AXES, MeshAxis
 
     monkeypatch.setitem(MESH_AXES, "data", MeshAxis(splits_batch=True, splits=("mlp",)))

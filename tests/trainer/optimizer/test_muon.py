@@ -10,10 +10,10 @@ import pytest
 from longstride.trainer.checkpoint.format.device_fingerprints import named_arrays
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.model.memory import checkpoint_bytes
-from longstride.trainer.model.size import stored_axes
-from longstride.trainer.model.transformer import flatten, nest
-from longstride.trainer.model.weight_groups import muon_flops
+from longstride.trainer.costs.memory import checkpoint_bytes
+from longstride.trainer.costs.weight_groups import muon_flops
+from longstride.trainer.model.params import flatten, nest
+from longstride.trainer.model.slots import stored_axes
 from longstride.trainer.optimizer import muon
 from longstride.trainer.state import TrainState, abstract_state, apply_gradients, state_shardings
 from support.commands import call

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from longstride.trainer import loss
-from longstride.trainer.model.memory import LayerGroup
+from longstride.trainer.costs.memory import LayerGroup
+from longstride.trainer.engine import forward
+from longstride.trainer.engine.gradients import loss_and_gradients
 from support.commands import call
 from support.models import assert_close, packed_batch, random_params, tiny
 from support.runs import Ranks, assert_same_run, metrics, tiny_config, trajectory, wait_until
@@ -22,8 +23,8 @@ def everything(config, mesh, remat=None):
     """A step's loss, gradients and values for each token, and evaluation's losses."""
 
     def run(params):
-        trained = loss.loss_and_gradients(config, mesh, params, BATCH, KEY, remat=remat)
-        return trained, loss.token_losses(config.model, mesh, params, BATCH)
+        trained = loss_and_gradients(config, mesh, params, BATCH, KEY, remat=remat)
+        return trained, forward.token_losses(config.model, mesh, params, BATCH)
 
     return jax.device_get(jax.jit(run)(random_params(config.model)))
 

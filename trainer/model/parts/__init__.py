@@ -1,19 +1,39 @@
-"""The parts that `model.parts` can name. A new one is a module here and a line in `PARTS`."""
+"""The parts that a config can name. A new one is a file here and an entry in `PARTS`."""
 
+import inspect
+import sys
+
+from longstride.data.base.errors import InputError
 from longstride.data.base.extensions import Registry
+from longstride.trainer.config.extensions import Hashable
 from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model.parts.mixture import Mixture
-from longstride.trainer.model.parts.part import Part
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.parts.moe import MixtureOfExperts
 
 PARTS = {
     "norm": Registry("norm", {"rms_norm": f"{__name__}.rms_norm:RmsNorm"}),
     "attention": Registry("attention", {"grouped_query": f"{__name__}.grouped_query:GroupedQueryAttention"}),
     "mlp": Registry("mlp", {"swiglu": f"{__name__}.swiglu:SwiGlu", "geglu": f"{__name__}.swiglu:GeGlu"}),
-    "layer": Registry("layer"),
+    "layer": Registry("layer", {"sublayers": None}),
+    "head": Registry("head", {"linear": None}),
+    "loss": Registry("loss", {"cross_entropy": None}),
 }
+"""None stands for what the model does itself unless the config names something else."""
 
 
 def find_part(model: ModelConfig, kind: str) -> Part:
-    name = getattr(model.parts, kind)
-    part: Part = PARTS[kind].find(name, model.options.get(name, {}), f"model.parts.{kind}")(model)
-    return Mixture(part, model.experts) if kind == "mlp" and model.experts else part
+    name, key = getattr(model.parts, kind), f"model.parts.{kind}"
+    options, found, nnx = model.options.get(name, {}), PARTS[kind].registered().get(name), sys.modules.get("flax.nnx")
+    if nnx and isinstance(found, type) and issubclass(found, nnx.Module):
+        from longstride.trainer.model.flax_part import FlaxPart
+
+        try:
+            inspect.signature(found.__init__).bind("self", model, rngs=None, **options)
+        except TypeError as error:
+            raise InputError(f"{key}: {name} cannot be built from a config, rngs and its options: {error}.") from None
+        part: Part = FlaxPart(model, kind, found, Hashable(options))
+    elif kind == "head" and found:
+        raise InputError(f"{key}: {name} must be a subclass of nnx.Module.")
+    else:
+        part = PARTS[kind].find(name, options, key)(model)
+    return MixtureOfExperts(part, model.experts) if kind == "mlp" and model.experts else part

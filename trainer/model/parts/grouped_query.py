@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING
 
+from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.layer_kinds import layer_kinds, visible_scores
-from longstride.trainer.model.parts.part import Activation, Part, Weight
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.weight import Activation, Weight
 
 if TYPE_CHECKING:
     from jax import Array
 
     from longstride.trainer.model.block import Block
 
-ATTENDED = "attended"
-"""The name under which every attention kernel keeps its result."""
-
 
 class GroupedQueryAttention(Part):
+    mixes_tokens = False  # Other than through `block.attend`.
+
     def weights(self) -> dict[str, Weight]:
         m = self.model
         queries, keys = m.heads * m.head_dim, m.kv_heads * m.head_dim

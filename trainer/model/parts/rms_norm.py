@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from longstride.trainer.model.parts.part import Part, Weight
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.weight import Weight
 
 if TYPE_CHECKING:
     from jax import Array

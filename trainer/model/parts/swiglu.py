@@ -3,7 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from longstride.trainer.model.parts.part import Activation, Part, Weight
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.weight import Activation, Weight
 
 if TYPE_CHECKING:
     from jax import Array

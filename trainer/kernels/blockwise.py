@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.model.precision import Precision
+from longstride.trainer.kernels.precision import Precision
 
 BLOCK = 256
 MAX_STRIPS = 4

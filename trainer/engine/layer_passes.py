@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.model import cudnn, fp8, transformer
-from longstride.trainer.model.block import Context
+from longstride.trainer.costs.memory import width_of
+from longstride.trainer.engine.extras import attach
+from longstride.trainer.engine.interleave import OnResult, interleave
+from longstride.trainer.engine.layer_weights import Arrays, LayerWeights, Operands
+from longstride.trainer.kernels import cudnn, fp8
+from longstride.trainer.kernels.kept import ROUTES
 from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.interleave import OnResult, interleave
-from longstride.trainer.model.layer_weights import Arrays, LayerWeights, Operands
-from longstride.trainer.model.memory import width_of
-from longstride.trainer.model.size import ROUTES
+from longstride.trainer.model.context import Context
+from longstride.trainer.model.layer import Layer
 
 Hidden = tuple[Array, ...]
 """The hidden states of each chunk of a microbatch's rows."""
@@ -73,7 +75,7 @@ class LayerPasses:
         weights, operands = self._weights.for_use(gathered)
 
         def layer(x: Array, weights: Arrays) -> Array:
-            return transformer.layer(self._spec, x, weights, operands, index, context)
+            return attach(*Layer(self._spec, weights, operands)(x, context, index), weights, context)
 
         policed = layer if self._spec.keeps_all else jax.checkpoint(layer, policy=self._is_kept, prevent_cse=False)
         y, pullback = jax.vjp(policed, x, weights)

@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.model import cudnn, cudnn_chunks
-from longstride.trainer.model.parts.grouped_query import ATTENDED
+from longstride.trainer.kernels import cudnn, cudnn_chunks
+from longstride.trainer.kernels.kept import ATTENDED
 
 T = TypeVar("T")
 

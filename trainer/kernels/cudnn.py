@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from longstride.trainer.config.model import ModelConfig
-from longstride.trainer.model import cudnn_limits
-from longstride.trainer.model.parts.grouped_query import ATTENDED
+from longstride.trainer.kernels import cudnn_limits
+from longstride.trainer.kernels.kept import ATTENDED
 
 KEPT_AS = {"dot_product_attention_fwd_wrapper": ATTENDED}
 """The softmax's statistics are inside JAX's own gradient rule, so they are kept by the primitive that makes them."""
@@ -20,15 +19,15 @@ def generation(device: Any) -> int | None:
     return int(float(device.compute_capability)) if device.platform in ("gpu", "cuda") else None
 
 
-def obstacle(model: ModelConfig, device: Any, documents: bool) -> str | None:
-    """Why cuDNN cannot run this model's attention on this device, or None if it can."""
+def obstacle(dtype: str, head_dim: int, device: Any, documents: bool) -> str | None:
+    """Why cuDNN cannot run such attention on this device, or None if it can."""
     if (major := generation(device)) is None:
         return "it needs an NVIDIA GPU"
     try:
         fused.check_cudnn_version()
     except (RuntimeError, SystemError):  # Some versions fail to translate their own error.
         return "JAX finds no cuDNN library"
-    return cudnn_limits.obstacle(model, major, documents)
+    return cudnn_limits.obstacle(dtype, head_dim, major, documents)
 
 
 def causal(q: Array, k: Array, v: Array, window: int | None = None) -> Array:

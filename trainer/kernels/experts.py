@@ -20,9 +20,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from longstride.trainer.config.model import ExpertsConfig
-from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.expert_tiles import EXCHANGE_LOOP, TILE_LOOP, Tiles, exchange_size
-from longstride.trainer.model.size import ROUTES
+from longstride.trainer.kernels.expert_tiles import EXCHANGE_LOOP, TILE_LOOP, Tiles, exchange_size
+from longstride.trainer.kernels.kept import ROUTES
+from longstride.trainer.parallel.sharding import Sharding
 
 Arrays = dict[str, Array]
 Mlp = Callable[[Array, Arrays, Arrays], Array]
@@ -71,15 +71,16 @@ class Queues(NamedTuple):
 @dataclass(frozen=True)
 class Experts:
     mlp: Mlp
-    spec: ComputeSpec
+    sharding: Sharding
+    on_cpu: bool
     config: ExpertsConfig
 
     def __call__(self, x: Array, chosen: Array, weights: Arrays, operands: Arrays) -> tuple[Array, Array]:
         """`chosen` is [tokens, active], with the number of experts for no choice. Returns each choice's result as
         [tokens, active, dim], and whether it missed the first exchange."""
-        sharding, own = self.spec.sharding, len(next(iter(operands.values())))
+        sharding, own = self.sharding, len(next(iter(operands.values())))
         devices = sharding.size("expert")
-        tiles = Tiles.of(self.config, len(x), devices, self.spec.precision.on_cpu)
+        tiles = Tiles.of(self.config, len(x), devices, self.on_cpu)
         if devices == 1:
             results = self._own(x, chosen.ravel(), tiles, weights, operands)
             return results.reshape(*chosen.shape, -1), jnp.zeros(chosen.shape, bool)

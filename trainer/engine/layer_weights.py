@@ -1,4 +1,4 @@
-"""The layers' stacked weights during one step: cast once, gathered a layer at a time, and their gradients' way back."""
+"""The weights during one step: cast once, gathered a layer at a time, and their gradients' way back."""
 
 import math
 
@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.model import fp8
+from longstride.trainer.kernels import fp8
+from longstride.trainer.kernels.fp8 import Scaled
+from longstride.trainer.kernels.precision import Operand
 from longstride.trainer.model.compute_spec import ComputeSpec
-from longstride.trainer.model.fp8 import Scaled
-from longstride.trainer.model.precision import Operand
-from longstride.trainer.model.size import layer_weights
+from longstride.trainer.model.params import Params, flatten
+from longstride.trainer.model.slots import layer_weights, output_table, stacks, stored_axes
 from longstride.trainer.parallel.axes import GATHERED_AXES
 
 Arrays = dict[str, Array]
@@ -25,6 +26,7 @@ class LayerWeights:
 
     def __init__(self, spec: ComputeSpec, stacked: Arrays) -> None:
         self._spec, self._declared = spec, layer_weights(spec.model)
+        self.layers = len(next(iter(stacked.values())))
         self._axis = {path: spec.sharding.gathered_axis(tuple(w.axes)) for path, w in self._declared.items()}
         self._cast = {path: self._cast_stack(path, stack) for path, stack in stacked.items()}
         self._shard_shapes = {path: jax.tree.leaves(stack)[0].shape[1:] for path, stack in self._cast.items()}
@@ -91,7 +93,7 @@ class LayerWeights:
         if spec.fp8 and declared.takes_fp8:
             largest = spec.sharding.max(jnp.abs(stack).max(range(1, stack.ndim)), GATHERED_AXES)
             return lax.optimization_barrier(fp8.scale_down(stack, largest, fp8.FORWARD))  # type: ignore[no-any-return]
-        if not declared.is_matrix or "routes" in declared.axes or spec.precision.operands == "float32":
+        if not declared.is_cast or spec.precision.operands == "float32":
             return stack
         return lax.optimization_barrier(stack.astype(spec.precision.operands))  # type: ignore[no-any-return]
 
@@ -104,7 +106,7 @@ class StageWeights(LayerWeights):
 
     def __init__(self, spec: ComputeSpec, stacked: Arrays) -> None:
         super().__init__(spec, stacked)
-        self._count, self._stages = len(next(iter(stacked.values()))), spec.sharding.size("pipeline")
+        self._stages = spec.sharding.size("pipeline")
         self._own: Operands = {
             path: Scaled(self._collect(stack.values, path), self._collect(stack.scale))
             if isinstance(stack, Scaled)
@@ -126,7 +128,7 @@ class StageWeights(LayerWeights):
         return super().as_stored({path: self._deal_out(stack, path) for path, stack in stacked.items()})
 
     def _collect(self, stack: Array, path: str | None = None) -> Array:
-        sharding, padding = self._spec.sharding, [(0, -self._count % self._stages)] + [(0, 0)] * (stack.ndim - 1)
+        sharding, padding = self._spec.sharding, [(0, -self.layers % self._stages)] + [(0, 0)] * (stack.ndim - 1)
         by_stage = jnp.pad(stack, padding).reshape(-1, self._stages, *stack.shape[1:])
         if path is None or self._axis[path] is None:
             return by_stage[:, lax.axis_index("pipeline")]
@@ -145,7 +147,30 @@ class StageWeights(LayerWeights):
             shards = sharding.exchange(sharding.scatter_gradient(whole, 0, _IN_A_STAGE), "pipeline")
             return shards.reshape(self._stages, -1, *whole.shape[1:])
 
-        return lax.collapse(lax.map(by_stage, stack), 0, 2)[: self._count]
+        return lax.collapse(lax.map(by_stage, stack), 0, 2)[: self.layers]
+
+
+def gather_outer(spec: ComputeSpec, params: Params) -> Arrays:
+    """The weights outside the layers. They are gathered once for all microbatches."""
+    outer = flatten({name: value for name, value in params.items() if name not in stacks(spec.model)})
+    for path, axis in _gathered_axes(spec, outer).items():
+        if path == output_table(spec.model) or (path == "embedding" and axis is not None):
+            outer[path] = outer[path].astype(spec.precision.operands)
+        if axis is not None:
+            outer[path] = spec.sharding.gather_weight(outer[path], axis)
+    return outer
+
+
+def scatter_outer(spec: ComputeSpec, gradients: Arrays) -> Arrays:
+    return {
+        path: gradients[path] if axis is None else spec.sharding.scatter_gradient(gradients[path], axis)
+        for path, axis in _gathered_axes(spec, gradients).items()
+    }
+
+
+def _gathered_axes(spec: ComputeSpec, arrays: Arrays) -> dict[str, int | None]:
+    axes = stored_axes(spec.model)
+    return {path: spec.sharding.gathered_axis(tuple(axes[path])) for path in arrays}
 
 
 def _layer_of(stack: Array, index: Array | int) -> Array:

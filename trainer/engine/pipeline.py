@@ -1,28 +1,28 @@
 """The layers of a model, dealt out to the stages of a pipeline. It trains through the same calls as `LayerLoop`.
 
 With P stages, stage s computes layers s, s + P, s + 2P and so on, which is as interleaved as a schedule can be. Each
-stage embeds a microbatch of its own, and later computes that microbatch's loss, so the tables weigh on all alike. The P
-microbatches go round the ring of stages, one hop a turn. Each begins its first layer when it reaches stage 0, and until
-then, and after its last layer, it passes through unchanged. So a pass takes `layers + P - 1` turns for any number of
-layers, and a stage keeps the activations of that many, however many microbatches a step has.
+stage embeds a microbatch of its own, and later computes that microbatch's loss, so the embedding and the output layer
+cost every stage the same. The P microbatches go round the ring of stages, one hop a turn. Each begins its first layer
+when it reaches stage 0. Until then, and after its last layer, it passes through unchanged. So a pass takes
+`layers + P - 1` turns, and a stage keeps the activations of that many, however many microbatches a step has.
 
 A stage gathers its layers' weights once a step, and scatters their gradients once.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from longstride.trainer.costs.memory import Remat
+from longstride.trainer.engine.buffers import Buffer, add_to, forward_into, new_buffer, read, write
+from longstride.trainer.engine.layer_passes import Contexts, Hidden, LayerPasses
+from longstride.trainer.engine.layer_weights import Operands, StageWeights
 from longstride.trainer.model.compute_spec import ComputeSpec
 from longstride.trainer.model.layer_kinds import layer_kinds
-from longstride.trainer.model.layer_passes import Contexts, Hidden, LayerPasses
-from longstride.trainer.model.layer_weights import Arrays, Operands, StageWeights
-from longstride.trainer.model.memory import Remat
-from longstride.trainer.model.stack import Stack, add_to, forward_into, new_stack, read, write
+from longstride.trainer.model.params import Params, flatten
 
 T = TypeVar("T")
 
@@ -41,52 +41,60 @@ class _Work(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, spec: ComputeSpec, stacked: Arrays, layers: range, remat: Remat) -> None:
-        self._spec, self._layers, self._weights = spec, layers, StageWeights(spec, stacked)
+    def __init__(self, spec: ComputeSpec, params: Params, layers: range, remat: Remat) -> None:
         self._stages, kinds = spec.sharding.size("pipeline"), layer_kinds(spec.model)[layers.start : layers.stop]
+        self._spec, self._layers, self._stack = spec, layers, kinds[0].stack
+        self._weights = StageWeights(spec.for_layer(kinds[0]), flatten(params[self._stack]))
         self._kinds = list(dict.fromkeys(kinds))
         self._kind_of = jnp.array([self._kinds.index(kind) for kind in kinds])
         self._turns = range(len(layers) + self._stages - 1)
         # The first group of layers keeps the least, so the extra turns are its.
         ends = [group.layers.stop + self._stages - 1 for group in remat]
         self._groups = [
-            (self._turns[start:end], [LayerPasses(replace(spec, kind=k), self._weights, g.keeps) for k in self._kinds])
+            (self._turns[start:end], [LayerPasses(spec.for_layer(k), self._weights, g.keeps) for k in self._kinds])
             for start, end, g in zip([0, *ends], ends, remat, strict=False)
         ]
 
-    def start(self) -> Stack:
+    def start(self) -> Buffer:
         """The stage's gradients, whole."""
         return self._weights.zero_gradients()
 
-    def forward(self, x: Hidden, contexts: Contexts, totals: Stack) -> tuple[Hidden, list[Stack], Stack]:
-        stacks = []
+    def forward(self, x: Hidden, contexts: Contexts, totals: Buffer) -> tuple[Hidden, list[Buffer], Buffer]:
+        buffers = []
         for turns, passes in self._groups:
-            stack = new_stack(len(turns), passes[0].residual_shapes(x, self._weights.gather(0), contexts))
-            x, stack = self._go_round(turns, partial(self._up, passes, turns.start), x, contexts, stack)
-            stacks.append(stack)
-        return x, stacks, totals
+            buffer = new_buffer(len(turns), passes[0].residual_shapes(x, self._weights.gather(0), contexts))
+            x, buffer = self._go_round(turns, partial(self._up, passes, turns.start), x, contexts, buffer)
+            buffers.append(buffer)
+        return x, buffers, totals
 
-    def backward(self, d_x: Hidden, stacks: list[Stack], contexts: Contexts, totals: Stack) -> tuple[Hidden, Stack]:
-        for (turns, passes), stack in zip(self._groups[::-1], stacks[::-1], strict=True):
-            turn = partial(self._down, passes, turns.start, stack)
+    def backward(self, d_x: Hidden, buffers: list[Buffer], contexts: Contexts, totals: Buffer) -> tuple[Hidden, Buffer]:
+        for (turns, passes), buffer in zip(self._groups[::-1], buffers[::-1], strict=True):
+            turn = partial(self._down, passes, turns.start, buffer)
             d_x, totals = self._go_round(turns[::-1], turn, d_x, contexts, totals)
         return d_x, totals
 
-    def finish(self, totals: Stack) -> Arrays:
-        return self._weights.as_stored(totals)
+    def finish(self, totals: Buffer) -> Params:
+        return {self._stack: self._weights.as_stored(totals)}
 
-    def _up(self, passes: list[LayerPasses], first: int, turn: Array, work: _Work, x: Hidden, stack: Stack) -> Any:
+    def _up(self, passes: list[LayerPasses], first: int, turn: Array, work: _Work, x: Hidden, buffer: Buffer) -> Any:
         arguments = x, work.weights, work.layer, work.contexts
         if len(passes) == 1 and not self._spec.fp8:
-            return forward_into(stack, turn - first, passes[0], *arguments)
+            return forward_into(buffer, turn - first, passes[0], *arguments)
         y, residuals = _choose(work.kind, [partial(each.forward, *arguments) for each in passes])
-        return y, write(stack, turn - first, residuals)
+        return y, write(buffer, turn - first, residuals)
 
     def _down(
-        self, passes: list[LayerPasses], first: int, stack: Stack, turn: Array, work: _Work, d_y: Hidden, totals: Stack
+        self,
+        passes: list[LayerPasses],
+        first: int,
+        buffer: Buffer,
+        turn: Array,
+        work: _Work,
+        d_y: Hidden,
+        totals: Buffer,
     ) -> Any:
         d_y = tuple(jnp.where(work.is_due, each, 0) for each in d_y)
-        arguments = d_y, read(stack, turn - first), work.weights, work.layer, work.contexts
+        arguments = d_y, read(buffer, turn - first), work.weights, work.layer, work.contexts
         d_x, gradients, _ = _choose(work.kind, [partial(each.backward, *arguments) for each in passes])
         return d_x, add_to(totals, work.place, gradients)
 
@@ -112,7 +120,8 @@ class Pipeline:
         stage = lax.axis_index("pipeline")
         index = turn - (turn - stage) % self._stages
         is_due, index = (index >= 0) & (index < len(self._layers)), jnp.clip(index, 0, len(self._layers) - 1)
-        contexts = tuple(context.counted_if(is_due) for context in read(list(everyones), (stage - turn) % self._stages))
+        own = read(list(everyones), (stage - turn) % self._stages)
+        contexts = tuple(context._replace(extra_scales=context.extra_scales * is_due) for context in own)
         place = index // self._stages
         return _Work(
             is_due, place, self._layers.start + index, self._kind_of[index], self._weights.gather(place), contexts

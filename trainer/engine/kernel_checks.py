@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 
 from longstride.data.base.errors import CheckFailedError
-from longstride.trainer.model import attention, fp8
-from longstride.trainer.model.compute_spec import ComputeSpec, compiler_options
-from longstride.trainer.model.cudnn_limits import MOST_UNROLLED
+from longstride.trainer.engine.training_spec import compiler_options
+from longstride.trainer.kernels import fp8, reference
+from longstride.trainer.kernels.cudnn_limits import MOST_UNROLLED
+from longstride.trainer.model import attention
+from longstride.trainer.model.compute_spec import ComputeSpec
 from longstride.trainer.model.layer_kinds import LayerKind, layer_kinds
 
 SEQ = 256
@@ -35,7 +37,7 @@ def verify_attention(spec: ComputeSpec) -> float:
 
 
 def _verify_kernel(spec: ComputeSpec) -> float:
-    reference = _with_gradients(partial(attention.reference, window=spec.kind.window))
+    plain = _with_gradients(partial(reference.attend, window=spec.kind.window))
     subject = f"The {spec.attention} attention kernel{' with a window' if spec.kind.window else ''}"
     inputs, others, worst = _inputs(spec, seed=0), _inputs(spec, seed=1), 0.0
     for segment_ids in _layouts(spec):
@@ -44,7 +46,7 @@ def _verify_kernel(spec: ComputeSpec) -> float:
         results = kernel(segment_ids, *inputs)
         if _leaks(kernel, segment_ids, inputs, others, results[0]):
             raise refusal(f"{subject} leaks across documents", "another model.attention")
-        for name, found, wanted in zip(_RESULTS, results, reference(segment_ids, *inputs), strict=True):
+        for name, found, wanted in zip(_RESULTS, results, plain(segment_ids, *inputs), strict=True):
             error = float(np.abs(found - wanted).max() / (np.abs(wanted).max() or 1))
             if not error <= TOLERANCE[spec.model.compute_dtype]:
                 raise refusal(f"{subject} is off by {error:.2%} in the {name}", "another model.attention")

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.model import fp8
-from longstride.trainer.model.fp8 import Scaled
+from longstride.trainer.kernels import fp8
+from longstride.trainer.kernels.fp8 import Scaled
 
 Operand = Array | Scaled
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from longstride.data.base.errors import InputError
 from longstride.trainer.config import Config
 from longstride.trainer.config.optimizer import OPTIMIZERS
-from longstride.trainer.model.size import stored_weights
+from longstride.trainer.model.slots import stored_weights
+from longstride.trainer.model.weight import Weight
 
 STACKING_AXES = frozenset({"layers", "experts"})
-_TABLE_AXES = frozenset({"vocab", "routes"})
 
 
 class Trained(NamedTuple):
@@ -27,20 +27,20 @@ class Trained(NamedTuple):
 def trained_weights(config: Config) -> dict[str, Trained]:
     """By path under `params`."""
     settings = config.optimizer
-    stored = {path: weight.axes for path, weight in stored_weights(config.model).items() if weight.trained}
+    stored = {path: weight for path, weight in stored_weights(config.model).items() if weight.trained}
     frozen, excluded = _matching(stored, settings.frozen), _matching(stored, settings.muon.exclude)
     rates, decays = _multipliers(stored, settings.lr_multipliers), _multipliers(stored, settings.decay_multipliers)
     if frozen == set(stored):
         raise InputError("optimizer.frozen leaves no weight to train.")
 
-    def describe(path: str, axes: dict[str, int]) -> Trained:
-        is_vector = len(axes.keys() - STACKING_AXES) < 2
-        decays_at_all = not is_vector and not any(name.endswith("norm") for name in path.split("/"))
-        is_hidden = decays_at_all and not axes.keys() & _TABLE_AXES and STACKING_AXES.isdisjoint(list(axes)[-2:])
+    def describe(path: str, weight: Weight) -> Trained:
+        axes = weight.axes
+        decays_at_all = weight.decays and len(axes.keys() - STACKING_AXES) > 1
+        is_hidden = decays_at_all and weight.takes_muon and STACKING_AXES.isdisjoint(list(axes)[-2:])
         by_muon = settings.kind == "muon" and is_hidden and path not in excluded
         return Trained(axes, rates[path], settings.weight_decay * decays[path] * decays_at_all, by_muon)
 
-    return {path: describe(path, axes) for path, axes in stored.items() if path not in frozen}
+    return {path: describe(path, weight) for path, weight in stored.items() if path not in frozen}
 
 
 def muon_groups(weights: Mapping[str, Trained]) -> list[dict[str, dict[str, int]]]:

@@ -5,8 +5,6 @@
 
 from typing import NamedTuple
 
-from longstride.trainer.config.model import ModelConfig
-
 WORKSPACE_LIMIT = 2**33
 """For the scores of one deterministic call. It is a constant because the size of the calls decides the rounding."""
 FEWEST_SLOTS = 2
@@ -18,18 +16,18 @@ WHOLE_ROW = "whole_row"
 _SMALLEST_CHUNK = 128
 
 
-def obstacle(model: ModelConfig, generation: int, documents: bool) -> str | None:
-    """Why cuDNN cannot compute this model's attention on a GPU of this major compute capability, or None if it can."""
+def obstacle(dtype: str, head_dim: int, generation: int, documents: bool) -> str | None:
+    """Why cuDNN cannot compute such attention on a GPU of this major compute capability, or None if it can."""
     if generation < 8:
         return "it needs an A100 or later"
     if documents and generation < 9:
         return "it needs an H100 or later to keep documents apart"
-    if model.compute_dtype == "float32":
+    if dtype == "float32":
         return "it needs model.compute_dtype to be bfloat16 or float16"
     widest = 256 if generation == 9 else 128
-    if generation > 9 and model.head_dim == 256:
+    if generation > 9 and head_dim == 256:
         return "on this GPU it keeps documents apart only up to a model.head_dim of 128" if documents else None
-    if model.head_dim % 8 or model.head_dim > widest:
+    if head_dim % 8 or head_dim > widest:
         return f"on this GPU it needs model.head_dim to be a multiple of 8, up to {widest}"
     return None
 

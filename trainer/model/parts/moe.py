@@ -1,13 +1,14 @@
 """A mixture of experts: each token goes through the few gated MLPs that a router chooses for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from longstride.data.base.errors import InputError
 from longstride.trainer.config.model import ExpertsConfig
-from longstride.trainer.model.parts.part import Activation, Part, Weight
+from longstride.trainer.model.part import Part
 from longstride.trainer.model.parts.swiglu import SwiGlu
+from longstride.trainer.model.weight import Activation, Weight
 
 if TYPE_CHECKING:
     from jax import Array
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _MATRICES = ("gate", "up", "down")
 
 
-class Mixture(Part):
+class MixtureOfExperts(Part):
     """`dense` is the part that `model.parts.mlp` names. It gives the experts their activation function."""
 
     def __init__(self, dense: Part, experts: ExpertsConfig) -> None:
@@ -38,7 +39,9 @@ class Mixture(Part):
             }
 
         weights = mlp("", {"experts": e.count}, e.mlp_dim) | {
-            "router": Weight({"dim": m.dim, "routes": e.count}, "gate.weight", m.init_std),
+            "router": Weight(
+                {"dim": m.dim, "routes": e.count}, "gate.weight", m.init_std, takes_muon=False, exact=True
+            ),
             "load": Weight({"routes": e.count}, mean=1.0, trained=False),
             "bias": Weight({"routes": e.count}, trained=False),
         }
@@ -61,7 +64,8 @@ class Mixture(Part):
         return super().flops(seq_len) - 2 * self.idle_weights()
 
     def apply(self, block: "Block", x: "Array") -> "Array":
-        from longstride.trainer.model import experts, router
+        from longstride.trainer.kernels import experts
+        from longstride.trainer.model import router
 
         config, precision = self._experts, block.spec.precision
 
@@ -75,8 +79,17 @@ class Mixture(Part):
         routes = router.route(block, config, x)
         weights = {name: block.weight(name) for name in _MATRICES}
         operands: Any = {name: block.operands[name] for name in _MATRICES}
-        results, late = experts.Experts(expert_mlp, block.spec, config)(x, routes.chosen, weights, operands)
+        run = experts.Experts(expert_mlp, block.spec.sharding, precision.on_cpu, config)
+        results, late = run(x, routes.chosen, weights, operands)
         y = (block.keep(results, "routed") * routes.gates[..., None]).sum(axis=1).astype(x.dtype)
         if config.shared:
             y += mlp(lambda x, name: block.project(x, f"shared_{name}"), x)
-        return router.with_counts(block, config, y, routes, late)
+        router.count_choices(block, config, routes, late)
+        return block.add_loss(y, routes.losses)
+
+    def next_state(
+        self, state: dict[str, "Array"], counts: dict[str, "Array"], frozen: Collection[str]
+    ) -> dict[str, "Array"]:
+        from longstride.trainer.model import router
+
+        return state if "router" in frozen else router.rebalance(self._experts, state, counts)

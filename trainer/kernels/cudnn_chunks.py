@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from longstride.trainer.model import cudnn
-from longstride.trainer.model.cudnn import Segments
-from longstride.trainer.model.cudnn_limits import FEWEST_SLOTS, MOST_UNROLLED, WHOLE_ROW
-from longstride.trainer.model.parts.grouped_query import ATTENDED
+from longstride.trainer.kernels import cudnn
+from longstride.trainer.kernels.cudnn import Segments
+from longstride.trainer.kernels.cudnn_limits import FEWEST_SLOTS, MOST_UNROLLED, WHOLE_ROW
+from longstride.trainer.kernels.kept import ATTENDED
 
 _LEFT_OUT = -1
 

@@ -9,24 +9,16 @@ from typing import NamedTuple, Self
 
 from longstride.data.packing import Packing
 from longstride.trainer.config import Config
-from longstride.trainer.model.cudnn_limits import Call, obstacle
+from longstride.trainer.costs.size import flops_per_token, layer_activations, main_kinds
+from longstride.trainer.costs.weight_groups import optimizer_bytes
+from longstride.trainer.kernels.cudnn_limits import Call, obstacle
+from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.layer_kinds import layer_kinds
-from longstride.trainer.model.parts.grouped_query import ATTENDED
-from longstride.trainer.model.parts.part import Weight
-from longstride.trainer.model.size import (
-    flops_per_token,
-    layer_activations,
-    layer_weights,
-    stacks,
-    stored_weights,
-    tables,
-)
-from longstride.trainer.model.weight_groups import optimizer_bytes
+from longstride.trainer.model.slots import layer_weights, stored_weights, tables
+from longstride.trainer.model.weight import Weight
 from longstride.trainer.parallel.axes import GATHERED_AXES, MESH_AXES, Sizes, batch_parts, devices_along, passes
+from longstride.trainer.parallel.gpu_specs import GPU_LOGITS
 from longstride.trainer.parallel.setup import GPU_MEMORY_FRACTION
-
-GPU_LOGITS = 2**29
-"""How many logits a GPU holds at a time: enough to keep it busy."""
 
 
 class LayerGroup(NamedTuple):
@@ -37,7 +29,7 @@ class LayerGroup(NamedTuple):
 
 
 Remat = tuple[LayerGroup, ...]
-"""Of the main stack, counted from its first layer. Leading dense layers keep what the first group keeps."""
+"""Layers are counted from the first after any leading dense ones. Those keep what the first group keeps."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +83,10 @@ class StepMemory:
     def __init__(self, config: Config, sizes: Sizes, shape: tuple[int, ...], generation: int | None = None) -> None:
         model = config.model
         self._config, self._model, self.generation = config, model, generation or 0
-        self._batch, self.seq_len, self._layers = *shape, len(stacks(model)["layers"].layers)
+        self._batch, self.seq_len, self._layers = *shape, model.layers - model.leading_layers
         self.activations, self._flops = layer_activations(model, self.seq_len), flops_per_token(model, self.seq_len)
-        self._weights = [list(each(model).values()) for each in (layer_weights, tables, stored_weights)]
+        self._weights = [list(each(model).values()) for each in (tables, stored_weights)]
+        self._kinds = [(share, list(layer_weights(each).values())) for share, each in main_kinds(model)]
         self._state_bytes = checkpoint_bytes(config) / sum(math.prod(weight.shape) for weight in self._weights[-1])
         self.windows = Counter(kind.window for kind in layer_kinds(model))
         """How many layers have each."""
@@ -113,14 +106,17 @@ class StepMemory:
         self.chunks = row_chunks(sizes, self.rows)
         self.tokens = self.rows * self.seq_len / sizes["context"]
         """Of a microbatch, on the devices that share it along `tensor`."""
-        self.layer_weights, self.table_weights, self._all_weights = map(self._gathered, self._weights)
+        self.table_weights, self._all_weights = map(self._gathered, self._weights)
+        self.layer_weights = sum(share * self._gathered(weights) for share, weights in self._kinds)
         documents, devices = Packing.of(self._config.data).mask_attention, devices_along(sizes, ("tensor", "context"))
         rows, slots = self.rows // self.chunks, model.max_documents if documents else 1
         heads, kv_heads = max(1, model.heads // devices), math.lcm(model.kv_heads, devices) // devices
         self.attention = Call(rows, slots, self.seq_len, self.seq_len, heads, kv_heads, model.head_dim)
         """One call, before its backward pass is cut into chunks."""
         self.workspace, generation = 0, self.generation
-        self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(model, generation, documents)
+        self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(
+            model.compute_dtype, model.head_dim, generation, documents
+        )
         if self.uses_cudnn:
             windows = (window if (window or 0) < self.seq_len else None for window in self.windows)
             deterministic = self._config.xla.deterministic
@@ -130,11 +126,12 @@ class StepMemory:
         """What `model.remat` keeps. `auto` takes first what saves the most work for each byte, until memory is full."""
         policy, layers = self._model.remat, range(self._layers)
         if policy != "auto" or available is None:
-            levels = ("attention", "dots", "none")[: {"full": 0, "attention": 1, "dots": 2}.get(policy)]
+            levels = ("attention", "dots", "none", "unnamed")[: {"full": 0, "attention": 1, "dots": 2}.get(policy)]
             return (LayerGroup(layers, frozenset(n for n, a in self.activations.items() if a.kept_by in levels)),)
         kept: frozenset[str] = frozenset()
         room = available - self.estimate((LayerGroup(layers, kept),), available).total
-        for name in sorted(self.activations, key=lambda name: -self.activations[name].flops / self._bytes(name)):
+        named = [name for name, activation in self.activations.items() if activation.kept_by != "unnamed"]
+        for name in sorted(named, key=lambda name: -self.activations[name].flops / self._bytes(name)):
             if (count := max(0, int(room // self._bytes(name)))) < self._turns:
                 first = max(len(layers) - count, int(self._turns > len(layers)))
                 groups = LayerGroup(layers[:first], kept), LayerGroup(layers[first:], kept | {name})

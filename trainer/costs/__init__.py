@@ -1,0 +1,1 @@
+"""Parameters, FLOPs and memory, from what the parts of a model declare."""

@@ -1,0 +1,55 @@
+"""What the loops over the layers keep for each layer: its residuals, or the sum of its gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from longstride.trainer.engine.layer_passes import LayerPasses
+
+Buffer = Any
+"""A pytree for each of some layers: arrays with a leading axis in a compiled loop, and otherwise a tuple."""
+
+
+def new_buffer(count: int, like: Any, zeros: bool = False) -> Buffer:
+    return jax.tree.map(lambda a: (jnp.zeros if zeros else lax.empty)((count, *a.shape), a.dtype), like)
+
+
+def read(buffer: Buffer, index: Any, keepdims: bool = False) -> Any:
+    if isinstance(buffer, tuple):
+        return buffer[index]
+    return jax.tree.map(
+        lambda a: lax.dynamic_index_in_dim(a, index, keepdims=keepdims, allow_negative_indices=False), buffer
+    )
+
+
+def write(buffer: Buffer, index: Any, values: Any) -> Any:
+    if isinstance(buffer, tuple):
+        return (*buffer[:index], values, *buffer[index + 1 :])
+    return jax.tree.map(
+        lambda a, value: lax.dynamic_update_index_in_dim(a, value, index, 0, allow_negative_indices=False),
+        buffer,
+        values,
+    )
+
+
+def add_to(totals: Buffer, index: Any, values: Any) -> Buffer:
+    """With its leading axis kept, XLA sees that a layer's sum can be updated in place."""
+    return write(totals, index, jax.tree.map(jnp.add, read(totals, index, keepdims=True), values))
+
+
+def forward_into(buffer: Buffer, place: Any, passes: LayerPasses, *arguments: Any) -> tuple[Any, Buffer]:
+    """`passes.forward`, with the buffer in place of the residuals.
+
+    The rest of the layer reads a residual from the buffer, so the kernel that makes it can write it there. If the layer
+    went on with the original, that would have to be copied.
+    """
+    buffer = [list(each) for each in buffer]
+
+    def store(chunk: int, number: int, residual: Array) -> Array:
+        buffer[chunk][number] = write(buffer[chunk][number], place, residual)
+        return read(buffer[chunk][number], place)  # type: ignore[no-any-return]
+
+    x, _ = passes.forward(*arguments, store=store)  # type: ignore[misc]
+    return x, buffer

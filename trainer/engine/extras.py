@@ -1,0 +1,60 @@
+"""Takes what parts return beside their results through the backward pass, and updates their state after a step.
+
+The engine's loops pass only hidden states from layer to layer. So an extra loss is attached to the layer's result, and
+gets its gradient when that does. A count becomes the gradient of the state that it will update, and is thereby summed
+over microbatches and devices like any other gradient, at no further cost.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from longstride.trainer.config import Config
+from longstride.trainer.costs.weight_groups import trained_weights
+from longstride.trainer.model import router, slots
+from longstride.trainer.model.context import Context, Extras
+from longstride.trainer.model.params import Params, flatten, nest
+from longstride.trainer.model.parts.moe import MixtureOfExperts
+
+
+def extra_scales(loss_scale: Array | float, segment_ids: Array) -> Array:
+    """The factors of a count and of an extra loss, which is a mean over the tokens of the global batch."""
+    return loss_scale / jnp.array([1, jnp.maximum((segment_ids > 0).sum(), 1)], jnp.float32)
+
+
+def attach(x: Array, extras: Extras, weights: Mapping[str, Array], context: Context) -> Array:
+    """Returns `x`. Differentiating it also differentiates the extras."""
+    if context.extra_scales is None or not (extras.losses or extras.counts):
+        return x
+    counted = sum((weights[path] * count).sum() for path, count in extras.counts.items())
+    return _with_loss(x, context.extra_scales[0] * counted + context.extra_scales[1] * extras.loss)
+
+
+def next_state(
+    config: Config, params: Params, gradients: Params, moves: Array
+) -> tuple[Params, router.ExpertLoad | None]:
+    """The weights, with each part's state updated if the step `moves` them; and the load on the experts, if any."""
+    weights, sums, trained, loads = flatten(params), flatten(gradients), trained_weights(config), []
+    for stack_name, stack in slots.stacks(config.model).items():
+        for slot in slots.layer_slots(stack.model):
+            part = slot.part(stack.model)
+            paths = {name: f"{stack_name}/{path}" for name, path in slot.paths(stack.model).items()}
+            if not (names := [name for name, declared in part.weights().items() if not declared.trained]):
+                continue
+            state, counts = ({name: arrays[paths[name]] for name in names} for arrays in (weights, sums))
+            frozen = [name for name, path in paths.items() if name not in names and path not in trained]
+            for name, value in part.next_state(state, counts, frozen).items():
+                weights[paths[name]] = jnp.where(moves, value, state[name])
+            loads += [counts] if isinstance(part, MixtureOfExperts) else []
+    load = router.expert_load(jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *loads)) if loads else None
+    return nest(weights), load
+
+
+@jax.custom_vjp
+def _with_loss(x: Array, loss: Array) -> Array:
+    return x
+
+
+_with_loss.defvjp(lambda x, loss: (x, None), lambda _, gradient: (gradient, jnp.float32(1)))

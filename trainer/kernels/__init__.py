@@ -1,0 +1,1 @@
+"""Attention, matmuls, experts and cross-entropy on one device's arrays. They know nothing of layers."""

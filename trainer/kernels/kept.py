@@ -1,0 +1,8 @@
+"""The names under which kernels offer results for the backward pass to keep. Imports no JAX."""
+
+ATTENDED = "attended"
+"""The result of attention, whichever kernel computed it."""
+ROUTES = "routes"
+"""The choice of experts. It is always kept, since rounding could change it if it were made again."""
+FP8_INPUTS = "fp8_inputs"
+"""The inputs of a layer's fp8 matmuls, once they are quantized."""

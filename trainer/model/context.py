@@ -1,0 +1,58 @@
+"""What a layer is told about the batch, and what it returns beside its result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model import rope
+from longstride.trainer.model.kv_cache import KeyValueCache
+from longstride.trainer.model.random import Key
+from longstride.trainer.parallel.sharding import Sharding
+
+
+class Context(NamedTuple):
+    segment_ids: Array
+    """[rows, seq], for this device's part of each row. 0 is padding."""
+    row_segment_ids: Array
+    """The same for the whole rows. They are longer only under `mesh.context`."""
+    rotation: Mapping[str, rope.Rotation]
+    """RoPE's angles, by `LayerKind.rope`."""
+    dropout_keys: Key | None = None
+    """In training, one for each of this device's tokens."""
+    cache: KeyValueCache | None = None
+    """Only in sampling."""
+    extra_scales: Array | None = None
+    """In training, what the engine multiplies a layer's counts and its extra losses by."""
+
+    @classmethod
+    def of(cls, model: ModelConfig, segment_ids: Array, positions: Array) -> Self:
+        """For whole rows."""
+        return cls(segment_ids, segment_ids, rope.rotation(model, positions))
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return self.segment_ids.shape == self.row_segment_ids.shape
+
+    def with_whole_rows(self, sharding: Sharding) -> Self:
+        """For the rows that `Sharding.trade_for_rows` gives this device."""
+        segment_ids, rotation = jax.tree.map(sharding.trade_for_rows, (self.segment_ids, self.rotation))
+        return self._replace(segment_ids=segment_ids, row_segment_ids=segment_ids, rotation=rotation)
+
+
+@dataclass
+class Extras:
+    """Collects what the parts of a layer produce beside their results."""
+
+    losses: list[Array] = field(default_factory=list)
+    """Each is a sum over tokens. A step minimizes their total over the number of tokens, beside the main loss."""
+    counts: dict[str, Array] = field(default_factory=dict)
+    """By the path of the state that each will update."""
+
+    @property
+    def loss(self) -> Array:
+        return sum(self.losses, jnp.float32(0))

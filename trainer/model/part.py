@@ -1,0 +1,70 @@
+"""What a part of a layer declares. Its initial weights, sharding, FLOPs, memory and names in an export all follow.
+
+A part's file imports JAX only inside the methods that compute, so that `plan` can read the rest without it.
+"""
+
+import abc
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model.weight import Activation, Weight
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from longstride.trainer.model.block import Block
+
+
+@dataclass(frozen=True)
+class Part(abc.ABC):
+    model: ModelConfig
+    mixes_tokens: ClassVar[bool | None] = None
+    """Whether a token's result depends on other tokens by any way but `Block.attend`, as in a recurrence. Such a part
+    gets whole rows under `mesh.context`, and `sample` reads the whole text again for each token. If it does not say,
+    an `attention` or a `layer` is taken to mix them, and a `norm` or an `mlp` is not."""
+
+    @abc.abstractmethod
+    def weights(self) -> dict[str, Weight]:
+        """By stored name. The order seeds their initial values."""
+
+    @abc.abstractmethod
+    def apply(self, block: "Block", x: "Array") -> "Array":
+        """From [tokens, dim] to [tokens, dim], in the same dtype. JAX works out the gradient.
+
+        If `mesh.tensor` splits any of its weights, it is given all the tokens and a slice of those weights, and returns
+        its share of the sum. Otherwise it is given a share of the tokens.
+        """
+
+    def activations(self, seq_len: int) -> dict[str, Activation]:
+        return {}
+
+    def flops(self, seq_len: int) -> int:
+        """For one token, in the forward pass."""
+        return sum(weight.flops for weight in self.weights().values())
+
+    def idle_weights(self) -> int:
+        """How many of its parameters a token does not use."""
+        return 0
+
+    def next_state(
+        self, state: dict[str, "Array"], counts: dict[str, "Array"], frozen: Collection[str]
+    ) -> dict[str, "Array"]:
+        """The weights that are not trained, after a step. `counts` has what `Block.count` was given for each, summed
+        over the global batch. Both have a leading axis of layers. `frozen` names the part's frozen weights."""
+        return state
+
+    def hf_families(self) -> tuple[str, ...]:
+        """The `model_type`s in which transformers computes the same with a part of another name."""
+        return ()
+
+    def norm_weight(self, axes: dict[str, int], hf_name: str | None = None) -> Weight:
+        """For `Block.rms_norm`."""
+        return Weight(axes, hf_name, mean=0.0 if self.model.zero_centered_norm else 1.0, decays=False)
+
+    @property
+    def output_std(self) -> float:
+        """For the matrix that writes to the residual stream."""
+        return self.model.init_std / math.sqrt(2 * self.model.layers)

@@ -1,0 +1,156 @@
+"""The places in a model that parts fill, and where their weights are stored. Imports no JAX."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.model.layer_kinds import layer_kinds, stack_model
+from longstride.trainer.model.part import Part
+from longstride.trainer.model.parts import find_part
+from longstride.trainer.model.weight import Weight
+from longstride.trainer.parallel.axes import Sizes
+
+RESIDUAL = "residual"
+"""The name under which a layer keeps the sum after its attention, or the attention's result if a norm follows it."""
+MLP_RESULT = "mlp_result"
+"""The name under which it keeps the input of a norm that follows its MLP."""
+
+
+class Stack(NamedTuple):
+    """The layers that are made of the same parts. Each of their weights is stored as one array."""
+
+    model: ModelConfig
+    """The config with these layers' parts and experts."""
+    layers: tuple[int, ...]
+
+
+class Slot(NamedTuple):
+    """A place in the model that a part fills."""
+
+    name: str
+    kind: str
+    hf_name: str
+    seed: int
+
+    def part(self, model: ModelConfig) -> Part:
+        return find_part(model, self.kind)
+
+    def paths(self, model: ModelConfig) -> dict[str, str]:
+        """Where each of the part's weights is stored. An only weight takes the slot's own name."""
+        names = self.part(model).weights()
+        return {name: f"{self.name}/{name}" if len(names) > 1 else self.name for name in names}
+
+    def weights(self, model: ModelConfig) -> dict[str, Weight]:
+        """By where they are stored. A norm's weights never decay."""
+        declared = self.part(model).weights().values()
+        weights = (replace(weight, decays=False) if self.kind == "norm" else weight for weight in declared)
+        return dict(zip(self.paths(model).values(), weights, strict=True))
+
+    def mixes_tokens(self, model: ModelConfig) -> bool:
+        said = self.part(model).mixes_tokens
+        return self.kind in ("attention", "layer") if said is None else said
+
+    def splits_along_tensor(self, model: ModelConfig) -> bool:
+        """Whether the devices along `tensor` share the part's weights. Otherwise they share its tokens."""
+        return self.kind != "norm" and any(each.splits_along_tensor for each in self.part(model).weights().values())
+
+
+ATTENTION_NORM = Slot("attention_norm", "norm", "input_layernorm", 2)
+ATTENTION = Slot("attention", "attention", "self_attn", 0)
+MLP_NORM = Slot("mlp_norm", "norm", "post_attention_layernorm", 3)
+MLP = Slot("mlp", "mlp", "mlp", 1)
+ATTENTION_POST_NORM = Slot("attention_post_norm", "norm", "post_attention_layernorm", 4)
+MLP_POST_NORM = Slot("mlp_post_norm", "norm", "post_feedforward_layernorm", 5)
+LAYER = Slot("layer", "layer", "", 6)
+FINAL_NORM = Slot("final_norm", "norm", "norm", 3)
+OUTPUT = Slot("output", "head", "", 7)
+
+
+def stacks(model: ModelConfig) -> dict[str, Stack]:
+    """By their name under `params`, in the order of their first layers."""
+    names = [kind.stack for kind in layer_kinds(model)]
+    return {
+        name: Stack(stack_model(model, name), tuple(number for number, each in enumerate(names) if each == name))
+        for name in dict.fromkeys(names)
+    }
+
+
+def layer_slots(model: ModelConfig) -> tuple[Slot, ...]:
+    """In the order of the forward pass."""
+    if model.parts.layer != "sublayers":
+        return (LAYER,)
+    return {
+        "before": (ATTENTION_NORM, ATTENTION, MLP_NORM, MLP),
+        "after": (ATTENTION, ATTENTION_POST_NORM, MLP, MLP_POST_NORM),
+        "around": (ATTENTION_NORM, ATTENTION, ATTENTION_POST_NORM, MLP_NORM, MLP, MLP_POST_NORM),
+    }[model.norm_position]
+
+
+def outer_slots(model: ModelConfig) -> tuple[Slot, ...]:
+    """Those after the last layer."""
+    return (FINAL_NORM,) if model.parts.head == "linear" else (FINAL_NORM, OUTPUT)
+
+
+def all_slots(model: ModelConfig) -> Iterator[tuple[ModelConfig, Slot]]:
+    """Each with the config from which its part is built."""
+    yield from ((stack.model, slot) for stack in stacks(model).values() for slot in layer_slots(stack.model))
+    yield from ((model, slot) for slot in outer_slots(model))
+
+
+def layer_weights(model: ModelConfig) -> dict[str, Weight]:
+    return {path: weight for slot in layer_slots(model) for path, weight in slot.weights(model).items()}
+
+
+def tables(model: ModelConfig) -> dict[str, Weight]:
+    table = Weight({"vocab": model.padded_vocab, "dim": model.dim}, std=model.init_std, takes_muon=False)
+    return dict.fromkeys(["embedding"] if model.tie_embeddings else ["embedding", "head"], table)
+
+
+def output_table(model: ModelConfig) -> str:
+    """The name of the table that turns hidden states into logits."""
+    return "embedding" if model.tie_embeddings else "head"
+
+
+def stored_weights(model: ModelConfig) -> dict[str, Weight]:
+    """By path under `params`. The layers' weights are stacked."""
+    stacked = {
+        f"{name}/{path}": replace(weight, axes={"layers": len(stack.layers)} | weight.axes)
+        for name, stack in stacks(model).items()
+        for path, weight in layer_weights(stack.model).items()
+    }
+    outer = {path: weight for slot in outer_slots(model) for path, weight in slot.weights(model).items()}
+    return stacked | tables(model) | outer
+
+
+def stored_axes(model: ModelConfig) -> dict[str, dict[str, int]]:
+    return {path: weight.axes for path, weight in stored_weights(model).items()}
+
+
+def stored_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Every weight in a checkpoint, by name. Matrices are [in, out]; both tables are [padded vocabulary, dim]."""
+    return {f"params/{path}": tuple(axes.values()) for path, axes in sorted(stored_axes(model).items())}
+
+
+def unusable_axes(model: ModelConfig) -> dict[str, str]:
+    """The mesh axes along which this model cannot be split, and why."""
+    reasons = {}
+    for each, slot in all_slots(model):
+        name = f"The {slot.kind} {getattr(each.parts, slot.kind)}"
+        if slot is OUTPUT:
+            reasons["tensor"] = f"{name} needs the whole vocabulary"
+        elif (slot in (ATTENTION, LAYER) or slot.mixes_tokens(each)) and not slot.splits_along_tensor(each):
+            reasons["tensor"] = f"{name} mixes tokens, and has no weight with an axis `heads` or `mlp` to split"
+    if model.loss != "cross_entropy":
+        reasons["tensor"] = f"The loss {model.loss} needs the whole vocabulary"
+    if len({kind.stack for kind in layer_kinds(model)[model.leading_layers :]}) > 1:
+        reasons["pipeline"] = "model.pattern has several kinds of layer, and the stages of a pipeline must be alike"
+    return reasons
+
+
+def axis_problems(model: ModelConfig, sizes: Sizes) -> list[str]:
+    return [
+        f"{reason}. So the model cannot take mesh.{axis}={sizes[axis]}: use mesh.fsdp or mesh.context."
+        for axis, reason in unusable_axes(model).items()
+        if sizes[axis] > 1
+    ]
