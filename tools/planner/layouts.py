@@ -28,7 +28,7 @@ from longstride.trainer.parallel.setup import GPU_MEMORY_FRACTION
 
 
 @dataclass(frozen=True)
-class Layout:
+class Suggestion:
     overrides: list[str]
     step_seconds: float
     step_seconds_range: tuple[float, float]
@@ -46,7 +46,7 @@ def step_time(config: Config, target: Target, mesh: Sizes, shape: tuple[int, int
     return StepTime.of(config, target, shape, sketch.play)
 
 
-def suggest(config: Config, target: Target, shapes: list[tuple[int, int]], count: int) -> list[Layout]:
+def suggest(config: Config, target: Target, shapes: list[tuple[int, int]], count: int) -> list[Suggestion]:
     """The fastest that fit in memory, each with the best microbatches for its mesh, for the largest of `shapes`."""
     config, usable = with_overrides(config, ["model.remat=auto", "train.microbatches=1"]), _usable(target)
     shape, rates = largest_shape(shapes), Rates(config, target)
@@ -70,10 +70,10 @@ def suggest(config: Config, target: Target, shapes: list[tuple[int, int]], count
                 if not step.recomputed(remat):  # Smaller microbatches would gain nothing.
                     return
 
-    def layout(_: float, memory: float, recomputed: float, microbatches: int, mesh: Sizes) -> Layout:
+    def layout(_: float, memory: float, recomputed: float, microbatches: int, mesh: Sizes) -> Suggestion:
         time = step_time(with_microbatches(microbatches), target, mesh, shape)
         changes = [*overrides(mesh, now), f"train.microbatches={microbatches}", "model.remat=auto"]
-        return Layout(changes, time.step_seconds, time.step_seconds_range, time.mfu, memory, recomputed)
+        return Suggestion(changes, time.step_seconds, time.step_seconds_range, time.mfu, memory, recomputed)
 
     unusable = unusable_axes(config.model)
     meshes = [mesh for mesh in fitting_meshes(config, target.devices, shapes) if all(mesh[a] == 1 for a in unusable)]
@@ -101,13 +101,13 @@ def refuse_misfit(config: Config, target: Target) -> None:
         raise InputError("\n".join(problems))
 
 
-def confirm(config: Config, target: Target, layout: Layout) -> Layout | None:
+def confirm(config: Config, target: Target, layout: Suggestion) -> Suggestion | None:
     """With the figures of XLA's GPU compiler, which must be loaded. None if it finds that the step does not fit."""
     from longstride.tools.compile.program import compile_program
 
     program = compile_program(with_overrides(config, layout.overrides), target)
     time = program.estimate.step_seconds, program.estimate.step_seconds_range, program.estimate.mfu
-    return Layout(layout.overrides, *time, program.total_bytes, program.recomputed, True) if program.fits else None
+    return Suggestion(layout.overrides, *time, program.total_bytes, program.recomputed, True) if program.fits else None
 
 
 def _usable(target: Target) -> float:

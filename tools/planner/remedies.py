@@ -11,7 +11,7 @@ from longstride.data.base.units import format_seconds
 from longstride.tools.compile.target import MAX_DEVICES
 from longstride.tools.planner.figures import format_share
 from longstride.tools.planner.inputs import Inputs
-from longstride.tools.planner.layouts import Layout, step_time, suggest
+from longstride.tools.planner.layouts import Suggestion, step_time, suggest
 from longstride.tools.planner.plan import Plan
 from longstride.tools.planner.timing import choose_timing
 from longstride.trainer.config import Config
@@ -66,7 +66,7 @@ class Remedies:
         return None
 
     @cached_property
-    def _best(self) -> Layout | None:
+    def _best(self) -> Suggestion | None:
         machine = self._plan.machine
         with contextlib.suppress(InputError):  # No layout fits.
             if machine.target and machine.devices <= MAX_DEVICES:

@@ -1,11 +1,11 @@
 """A checkpoint's weights as a Flax module."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
 from longstride.trainer.checkpoint.locate import locate
+from longstride.trainer.config.loader import Overrides
 from longstride.trainer.config.mesh import MeshConfig
 from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.evaluation.checkpoint import restore_weights
@@ -14,12 +14,12 @@ from longstride.trainer.model.transformer import Transformer
 from longstride.trainer.parallel.mesh import build_mesh
 
 
-def load_model(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Transformer:
+def load_model(checkpoint: str | Path, overrides: Overrides = ()) -> Transformer:
     """From a run folder, `RUN@STEP` or a checkpoint, verified as it is read. It lies on one device.
 
     It computes in float32, unless an override such as `model.compute_dtype=bfloat16` says otherwise.
     """
-    stored = locate(str(checkpoint))
+    stored = locate(checkpoint)
     config = sampling_config(stored, overrides)
     params = restore_weights(stored, config, build_mesh(MeshConfig(), jax.local_devices()[:1]), Peers())
     return Transformer(config.model, params=jax.device_get(params))

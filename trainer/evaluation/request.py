@@ -47,7 +47,7 @@ def evaluation_config(
     return config
 
 
-def sampling_config(stored: StoredStep, overrides: Sequence[str]) -> Config:
+def sampling_config(stored: StoredStep, overrides: Overrides) -> Config:
     """In float32: a token's time goes to reading the weights, and casting them first would only add to it."""
     model = stored.item("config")["model"] | {"attention": "auto", "compute_dtype": "float32"}
     values = apply_overrides({"model": model}, overrides)

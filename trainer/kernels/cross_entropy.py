@@ -4,7 +4,7 @@ A chunk's gradients are taken while its logits are at hand, so the logits are ne
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def in_chunks(
     """Runs a function like `fused_gradients` on each chunk. Returns the sum of the tokens' losses times their weights,
     the gradient of `hidden`, and the last totals."""
 
-    def add_chunk(totals: T, chunk: tuple[Array, ...]) -> tuple[T, tuple[Array, Array, TokenStats]]:
+    def add_chunk(totals: T, chunk: tuple[Array, ...]) -> tuple[T, Any]:
         totals, d_x, stats = gradients(totals, *chunk)
         return totals, (jnp.sum(chunk[2] * stats.loss), d_x, stats)
 

@@ -65,7 +65,7 @@ class FlaxPart(Part):
                 f"token, {segment_ids.shape}. It returned {jax.tree.map(jnp.shape, result)}."
             )
         y = y.reshape(x.shape).astype(x.dtype)
-        return y if losses is None else block.add_loss(y, losses.ravel())  # type: ignore[no-any-return]
+        return y if losses is None else block.add_loss(y, losses.ravel())
 
     def activations(self, seq_len: int) -> dict[str, Activation]:
         width, flops = _matmuls_a_token(self, seq_len)

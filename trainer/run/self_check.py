@@ -20,6 +20,7 @@ from longstride.trainer.engine.training_spec import compiler_options, training_s
 from longstride.trainer.model.compute_spec import compute_spec
 from longstride.trainer.model.params import flatten, init_params
 from longstride.trainer.model.random import Key
+from longstride.trainer.model.slots import stored_weights
 from longstride.trainer.parallel.axes import GATHERED_AXES, batch_parts, devices_along
 from longstride.trainer.parallel.mesh import build_mesh
 
@@ -77,6 +78,7 @@ def verify_gradients(config: Config, mesh: Mesh) -> float:
     errors = {
         path: float(np.linalg.norm(found[path] - each) / (np.linalg.norm(each) + 1e-12))
         for path, each in wanted.items()
+        if stored_weights(small.model)[path].trained  # The others have counts, which grow with the copies.
     }
     for path, error in errors.items():
         if not error <= tolerance:

@@ -70,4 +70,4 @@ def test_loops_that_keep_everything_compile_with_interleaved_exchanges(layout):
 
 def test_a_suggestion_is_confirmed_by_the_compiler():
     best = longstride("plan", *SMALL, "--suggest", "--confirm=1", "--json").expect(0).json["layouts"][0]
-    assert best["compiled"] and best["step_seconds"] > 0
+    assert best["compiled"] and best["step_seconds"] == compiled(*SMALL, *best["overrides"])["estimate"]["step_seconds"]

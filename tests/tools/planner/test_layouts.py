@@ -1,4 +1,4 @@
-"""`plan --suggest`, by its formulas alone."""
+"""`plan --suggest`, with no compiler."""
 
 import pytest
 
@@ -13,11 +13,11 @@ def suggestions(config, *overrides):
 @pytest.mark.parametrize("config", ["8b", "30b-a3b", "8b-128k"])
 def test_layouts_come_fastest_first_and_their_overrides_fit(config):
     found = suggestions(config)
-    seconds = [layout["step_seconds"] for layout in found]
-    assert len(found) > 1 and seconds == sorted(seconds)
-    for layout in found[:3]:
-        memory = plan(config, *layout["overrides"])["memory"]
-        assert memory["fits"] and memory["total"] == pytest.approx(layout["memory"])
+    plans = [plan(config, *layout["overrides"]) for layout in found[:3]]
+    seconds = [each["timing"]["step_seconds"] for each in plans]
+    assert seconds[0] < seconds[1] < seconds[2] and seconds[0] <= plan(config)["timing"]["step_seconds"] * (1 + 1e-9)
+    for layout, each in zip(found, plans, strict=False):
+        assert each["memory"]["fits"] and each["memory"]["total"] == pytest.approx(layout["memory"])
 
 
 def test_a_slow_network_costs_time_and_a_cluster_that_is_too_small_is_refused():

@@ -28,7 +28,7 @@ def find_part(model: ModelConfig, kind: str) -> Part:
         from longstride.trainer.model.flax_part import FlaxPart
 
         try:
-            inspect.signature(found.__init__).bind("self", model, rngs=None, **options)
+            inspect.signature(found.__init__).bind("self", model, rngs=None, **options)  # type: ignore[misc]
         except TypeError as error:
             raise InputError(f"{key}: {name} cannot be built from a config, rngs and its options: {error}.") from None
         part: Part = FlaxPart(model, kind, found, Hashable(options))
