@@ -1,5 +1,6 @@
 """The guides' commands run as they are written, and the reference pages match the code."""
 
+import collections
 import operator
 import re
 import runpy
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from longstride.data.base import extensions
 from longstride.data.base.extensions import Registry
 from longstride.trainer.checkpoint.locate import locate
 from longstride.trainer.config import Config
@@ -69,6 +71,16 @@ def test_after_a_crash():
     output = follow("guides/after-a-crash.md")
     assert "Resuming from step 10" in output and "Going back to step 20" in output
     assert [event["step"] for event in events("runs/night", "damaged")] == [20] and len(metrics("runs/night")) == 30
+
+
+@pytest.mark.usefixtures("one_device")
+def test_adding_a_layer(monkeypatch):
+    monkeypatch.setattr(extensions, "REGISTERED", collections.defaultdict(dict))
+    assert "(1, 3, 257)\n(4, 64)" in follow("guides/add-a-layer.md")
+    assert (
+        metrics("runs/hybrid")[-1]["loss"] < 3.5
+        and "params/conv_layers/attention/filter" in locate("runs/hybrid").arrays
+    )
 
 
 @pytest.mark.usefixtures("one_device")

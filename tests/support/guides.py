@@ -15,14 +15,17 @@ _PRELUDE = (
 
 
 def follow(page, run_elsewhere=None):
-    """Write each YAML block to the file that its first line names, run each shell block, and return all the output.
+    """Write each YAML or Python block to the file that its first line names, run each shell block, and return all the output.
 
     A command must exit 0 unless its comment says `exits N`. `longstride` runs in this process, or in `run_elsewhere`.
     """
     output = ""
-    for language, block in re.findall(r"^```(yaml|sh)\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE):
-        if language == "yaml":
-            Path(block.split()[1]).write_text(block)
+    for language, block in re.findall(
+        r"^```(yaml|python|sh)\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE
+    ):
+        if language != "sh":
+            if named := re.match(r"# (\S+\.(yaml|py))\s", block):
+                Path(named[1]).write_text(block)
             continue
         for command in re.findall(r"^(?:[^'\n]|'[^']*')+", block, re.MULTILINE):
             words = shlex.split(command, comments=True)
