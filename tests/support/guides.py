@@ -15,7 +15,7 @@ _PRELUDE = (
 
 
 def follow(page, run_elsewhere=None):
-    """Write each YAML or Python block to the file that its first line names, run each shell block, and return all the output.
+    """Write each YAML or Python block to the file that it names, run each shell block, and return all the output.
 
     A command must exit 0 unless its comment says `exits N`. `longstride` runs in this process, or in `run_elsewhere`.
     """
