@@ -26,9 +26,9 @@ from longstride.trainer.state import TrainState
 from longstride.trainer.step import StepMetrics, compile_step, has_crowded_rows, place_requests
 
 FORESIGHT = 3
-"""A step carries word of the batch that comes this many steps later. The loop reads its result just in time."""
+"""Each step reports whether the batch this many steps ahead is crowded, so that all hosts choose the same program."""
 _CROWDED = 128
-"""That word, as a bit beside the requests: some process has a row with more documents than one call of cuDNN takes."""
+"""The bit beside the requests that says so: some row has more documents than one call of cuDNN takes."""
 _Program = tuple[tuple[int, ...], bool]
 """A batch's shape, and whether it has such rows."""
 
@@ -83,7 +83,7 @@ class StepQueue:
             self._tracker.note_probe(self._probe.measure())
         if self._spec.caps_documents and (upcoming is None or crowded_rows(self._spec, upcoming)):
             requests |= _CROWDED
-        if (crowded := self._is_crowded.pop(step, None)) is None:  # Only the first few steps have had no word.
+        if (crowded := self._is_crowded.pop(step, None)) is None:  # The first few steps have had no report.
             crowded = has_crowded_rows(self._spec, batch)
         arguments = (state, batch, np.float32(lr), self._on_devices(requests))
         if (program := (batch.tokens.shape, crowded)) not in self._compiled:

@@ -7,7 +7,7 @@ import typer
 from longstride.tools.console import JsonOption, app, print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from longstride.trainer.checkpoint.compare import Comparison, Part
+    from longstride.trainer.checkpoint.compare import ComparedPart, Comparison
 
 _VALUES_SHOWN = 8
 _Checkpoint = Annotated[str, typer.Argument(help="A run folder, RUN@STEP, or a step's path or URL.")]
@@ -70,5 +70,5 @@ def _print(comparison: "Comparison") -> None:
     print(f"\nThe checkpoints are {_verdict(comparison)}.")
 
 
-def _verdict(result: "Comparison | Part") -> str:
+def _verdict(result: "Comparison | ComparedPart") -> str:
     return "identical" if result.identical else "within tolerance" if result.within_tolerance else "different"

@@ -55,7 +55,7 @@ def tensor_groups(model: ModelConfig, family: str) -> list[list[Tensor]]:
     layers = [
         [
             tensor
-            for slot in layer_slots(model)
+            for slot in layer_slots(stack.model)
             for tensor in tensors(stack.model, slot, f"model.layers.{layer}", f"params/{name}", (index,))
         ]
         for name, stack in stacks(model).items()

@@ -7,7 +7,7 @@ from longstride.tools.compile.timeline import StepTime
 from longstride.tools.planner.inputs import Input, Inputs
 from longstride.tools.planner.machine import Machine, describe_machine, on_this_gpu
 from longstride.tools.planner.measured import Measurements
-from longstride.tools.planner.saving import Saving, Store, choose_save_times, compare_saving, local_bytes
+from longstride.tools.planner.saving import Saving, StoreRates, choose_save_times, compare_saving, local_bytes
 from longstride.tools.planner.storage import CUSTOMARY_BYTES, Footprint, Reading, plan_footprint, plan_reading
 from longstride.tools.planner.timing import DAY, Timing, choose_timing, training_time_within
 from longstride.tools.planner.waste import SaveTimes
@@ -47,7 +47,7 @@ class Plan:
     active_parameters: int
     workload: Workload
     machine: Machine
-    store: Store
+    store: StoreRates
     timing: Timing
     compute: Compute
     memory: Memory

@@ -27,7 +27,7 @@ _LOST_WITH_ONE_COPY = 0.5
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreRates:
     read_rate: float
     write_rate: float
 
@@ -66,7 +66,7 @@ class Saving:
 
 def choose_save_times(
     config: Config, workload: Workload, machine: Machine, size: int, measurements: Measurements, inputs: Inputs
-) -> tuple[Store, SaveTimes]:
+) -> tuple[StoreRates, SaveTimes]:
     cluster, timed = config.cluster, _of_this_size(measurements, size, inputs)
     usual = "default: the target, or 1 GB/s"
     read_rate = inputs.choose(
@@ -110,7 +110,7 @@ def choose_save_times(
     mtbf = _choose_mtbf(config, machine.devices, inputs)
     local = _choose_local_times(config, machine, size, timed, inputs) if config.checkpoint.local.dir else None
     times = SaveTimes(stall, write, usable - write, restore, restart, mtbf, detection, local)
-    return Store(read_rate, write_rate), times
+    return StoreRates(read_rate, write_rate), times
 
 
 def _choose_local_times(config: Config, machine: Machine, size: int, timed: Measurements, inputs: Inputs) -> LocalTimes:
@@ -141,7 +141,7 @@ def local_bytes(config: Config, machine: Machine, size: int) -> int:
     return size * min(config.checkpoint.local.copies, machine.hosts)
 
 
-def compare_saving(times: SaveTimes, store: Store, timing: Timing, size: int, bill: float) -> Saving:
+def compare_saving(times: SaveTimes, store: StoreRates, timing: Timing, size: int, bill: float) -> Saving:
     def at(model: SaveModel, interval: float) -> Strategy:
         first_order, waste = model.first_order_waste(interval), 1 - model.goodput(interval)
         _, saves_a_day = count_saves(model, interval, timing.training_seconds)

@@ -55,6 +55,7 @@ class Declared(NamedTuple):
     matrices: list[int]
     activations: dict[str, Activation]
     has_experts: bool
+    mixes_tokens: bool
 
 
 Kinds = list[tuple[float, list[Declared]]]
@@ -68,7 +69,7 @@ def sublayer_parts(model: ModelConfig, seq_len: int) -> Kinds:
         if slot is slots.ATTENTION:
             named = named | {slots.RESIDUAL: size.activations_of_kind(model, seq_len)[slots.RESIDUAL]}
         matrices = [math.prod(weight.shape) for weight in part.weights().values() if weight.is_matrix]
-        return Declared(part.flops(seq_len), matrices, named, part.idle_weights() > 0)
+        return Declared(part.flops(seq_len), matrices, named, part.idle_weights() > 0, slot.mixes_tokens(model))
 
     return [
         (share, [declared(kind, slot) for slot in slots.layer_slots(kind) if slot.kind != "norm"])
@@ -149,7 +150,7 @@ class StepSketch:
 
     def _sublayer(self, rates: Rates, part: Declared, backward: bool) -> _Sublayer:
         model, step, tokens, width = self._model, self._step, self._tokens / self._tensor, self._width
-        named = part.activations
+        named, tokens = part.activations, tokens * (step.row_padding if part.mixes_tokens else 1)
         scores = named[ATTENDED].flops if ATTENDED in named else 0
         again = sum(self._again[name] * each.flops for name, each in named.items() if name != ATTENDED)
         flops = tokens * ((1 + backward) * (part.flops - scores) + backward * again)
@@ -163,6 +164,9 @@ class StepSketch:
         seconds = {"products": products - late, "memory": rates.traffic_seconds(moved, _KERNELS * (1 + backward))}
         along_tensor = self._collective(rates, "all-gather", self._tokens * model.dim * width, ("tensor",))
         before, after = along_tensor * (1 + backward), list(along_tensor)
+        if part.mixes_tokens:
+            rows = self._collective(rates, "all-to-all", tokens * self._tensor * model.dim * width, ("context",))
+            before, after = before + rows, after + rows
         if scores:
             seconds["attention"] = self._attention(rates, backward)
             call = step.attention

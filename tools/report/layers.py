@@ -16,7 +16,7 @@ _MOST_IN_LEGEND = 8
 
 
 def layer_norms(run: History, axis: str) -> Iterator[Element]:
-    """Layers go from blue to green with depth."""
+    """Layers go from blue to green with depth. In a hybrid model they do so one kind after another."""
     if not run.layer_norms:
         return
     names = list(dict.fromkeys(key.partition(".")[2] for key in run.layer_norms))

@@ -22,7 +22,7 @@ from longstride.trainer.config.loader import validate_stored
 from longstride.trainer.config.model import ModelConfig
 
 _KEPT_ITEMS = ("config", "tokenizer", "recipe", "progress", "origin", CONTEXT_ITEM, CODE_ITEM)
-_NOT_THE_MODEL = ("the code of optimizer ", "the code of format ")
+_NOT_THE_MODEL = tuple(f"the code of {kind} " for kind in ("optimizer", "schedule", "loss", "format"))
 
 
 def weight_layout(stored: StoredStep) -> dict[str, tuple[tuple[int, ...], str]]:

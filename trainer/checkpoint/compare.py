@@ -52,7 +52,7 @@ class ArrayDifference:
 
 
 @dataclass
-class Part:
+class ComparedPart:
     name: str
     arrays: list[ArrayDifference] = field(default_factory=list)
     values: list[Change] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Comparison:
-    parts: list[Part]
+    parts: list[ComparedPart]
     incidental: list[Change]
     """Differences that have no bearing on training, such as paths and the mesh."""
 
@@ -82,11 +82,11 @@ class Comparison:
 def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) -> Comparison:
     """Floats x and y are within tolerance if |x - y| <= atol + rtol * max(|x|, |y|); with no tolerance, if their bits
     are equal. Both sides are checked against their fingerprints as they are read, and DamageError is raised if not."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, ComparedPart] = {}
     incidental = []
 
-    def part(name: str) -> Part:
-        return parts.setdefault(name, Part(name))
+    def part(name: str) -> ComparedPart:
+        return parts.setdefault(name, ComparedPart(name))
 
     readers = PieceReader(a), PieceReader(b)
     for name in a.arrays | b.arrays:
@@ -100,7 +100,7 @@ def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) 
             into.identical = False
             into.within_tolerance &= not found.beyond_tolerance
     for name in a.item_hashes | b.item_hashes:
-        into = Part(name) if name in _RECORDS else part(_PART_OF_ITEM.get(name, name))
+        into = ComparedPart(name) if name in _RECORDS else part(_PART_OF_ITEM.get(name, name))
         for change in differences(_item(a, name), _item(b, name)):
             named = Change(f"{name}.{change.key}" if name != "config" else change.key, change.before, change.after)
             if _is_incidental(name, change):

@@ -251,7 +251,7 @@ class ModelConfig(Section):
     def architecture(self) -> dict[str, Any]:
         """The keys that say what function the weights are of."""
         free = {key for key, field in type(self).model_fields.items() if OnResume.FREE in field.metadata}
-        left_out: dict[str, Any] = dict.fromkeys(free | _HOW_IT_IS_TRAINED, True)
+        left_out: dict[str, Any] = dict.fromkeys(free | _HOW_IT_IS_TRAINED, True) | {"options": {self.loss}}
         return self.model_dump(mode="json", exclude=left_out | {"experts": _HOW_EXPERTS_ARE_TRAINED})
 
     @field_validator("kv_heads", "head_dim", "mlp_dim", mode="before")
@@ -271,6 +271,10 @@ class ModelConfig(Section):
         used = {self.pattern[number % len(self.pattern)] for number in range(self.leading_layers, self.layers)}
         if unknown := set(self.pattern) - {"default", *self.kinds}:
             raise ValueError(f"pattern has {min(unknown)[:80]!r}, which is neither `default` nor one of kinds")
+        if set(self.pattern[: self.leading_layers]) - {"default"}:
+            raise ValueError(
+                "pattern must give experts.dense_layers the kind `default`. For other dense layers, name a kind's mlp"
+            )
         for name, kind in self.kinds.items():
             if not (name.isascii() and name.isidentifier()) or name in ("default", "dense"):
                 raise ValueError(f"kinds has {name[:80]!r}. A kind's name is one word, other than default and dense")

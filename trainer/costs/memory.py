@@ -14,7 +14,7 @@ from longstride.trainer.costs.weight_groups import optimizer_bytes
 from longstride.trainer.kernels.cudnn_limits import Call, obstacle
 from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.layer_kinds import layer_kinds
-from longstride.trainer.model.slots import layer_weights, stored_weights, tables
+from longstride.trainer.model.slots import all_slots, layer_weights, stored_weights, tables
 from longstride.trainer.model.weight import Weight
 from longstride.trainer.parallel.axes import GATHERED_AXES, MESH_AXES, Sizes, batch_parts, devices_along, passes
 from longstride.trainer.parallel.gpu_specs import GPU_LOGITS
@@ -88,6 +88,8 @@ class StepMemory:
         self._weights = [list(each(model).values()) for each in (tables, stored_weights)]
         self._kinds = [(share, list(layer_weights(each).values())) for share, each in main_kinds(model)]
         self._state_bytes = checkpoint_bytes(config) / sum(math.prod(weight.shape) for weight in self._weights[-1])
+        mixing = (slot.part(each) for each, slot in all_slots(model) if slot.mixes_tokens(each))
+        self._of_whole_rows = {name for part in mixing for name in part.activations(self.seq_len)}
         self.windows = Counter(kind.window for kind in layer_kinds(model))
         """How many layers have each."""
         self._lay_out(sizes, config.train.microbatches)
@@ -106,6 +108,10 @@ class StepMemory:
         self.chunks = row_chunks(sizes, self.rows)
         self.tokens = self.rows * self.seq_len / sizes["context"]
         """Of a microbatch, on the devices that share it along `tensor`."""
+        self.row_padding = (
+            math.ceil(self.rows / self.chunks / sizes["context"]) * sizes["context"] * self.chunks / self.rows
+        )
+        """How many times more tokens a part gets that needs whole rows, if those do not divide along `context`."""
         self.table_weights, self._all_weights = map(self._gathered, self._weights)
         self.layer_weights = sum(share * self._gathered(weights) for share, weights in self._kinds)
         documents, devices = Packing.of(self._config.data).mask_attention, devices_along(sizes, ("tensor", "context"))
@@ -197,7 +203,8 @@ class StepMemory:
         """cuDNN keeps a float32 for each head and position, and in a packed row once for each possible document."""
         statistics = 4 * self.attention.slots * self._model.heads if name == ATTENDED else 0
         width = self.activations[name].width * (self._tensor if self.activations[name].is_whole else 1)
-        return self._bytes_of(width) + self.tokens * statistics / self._tensor
+        padding = self.row_padding if name in self._of_whole_rows else 1
+        return padding * self._bytes_of(width) + self.tokens * statistics / self._tensor
 
     def _bytes_of(self, width: int) -> float:
         return self.tokens * width * width_of(self._model.compute_dtype) / self._tensor

@@ -75,7 +75,8 @@ def activations_of_kind(model: ModelConfig, seq_len: int) -> dict[str, Activatio
     named = {name: each for slot in slots for name, each in slot.part(model).activations(seq_len).items()}
     if MLP_POST_NORM in slots:
         named[MLP_RESULT] = Activation(model.dim, last_product(MLP))
-    if model.fp8:  # A part's products mostly share an input if it has the same axis. Each number takes half the room.
-        inputs = {(s, *next(iter(w.axes.items()))) for s in slots for w in s.weights(model).values() if w.takes_fp8}
+    # Matmuls of a part with the same input axis are taken to share one fp8 input. Widths count 16-bit numbers.
+    inputs = {(s, *next(iter(w.axes.items()))) for s in slots for w in s.weights(model).values() if w.takes_fp8}
+    if model.fp8 and inputs:
         named[FP8_INPUTS] = Activation(sum(width for _, _, width in inputs) // 2, 0, "none")
     return named if LAYER in slots else {RESIDUAL: Activation(model.dim, last_product(ATTENTION), "attention")} | named

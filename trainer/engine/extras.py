@@ -37,17 +37,23 @@ def next_state(
 ) -> tuple[Params, router.ExpertLoad | None]:
     """The weights, with each part's state updated if the step `moves` them; and the load on the experts, if any."""
     weights, sums, trained, loads = flatten(params), flatten(gradients), trained_weights(config), []
-    for stack_name, stack in slots.stacks(config.model).items():
-        for slot in slots.layer_slots(stack.model):
-            part = slot.part(stack.model)
-            paths = {name: f"{stack_name}/{path}" for name, path in slot.paths(stack.model).items()}
-            if not (names := [name for name, declared in part.weights().items() if not declared.trained]):
-                continue
-            state, counts = ({name: arrays[paths[name]] for name in names} for arrays in (weights, sums))
-            frozen = [name for name, path in paths.items() if name not in names and path not in trained]
-            for name, value in part.next_state(state, counts, frozen).items():
-                weights[paths[name]] = jnp.where(moves, value, state[name])
-            loads += [counts] if isinstance(part, MixtureOfExperts) else []
+    stacked = [
+        (f"{name}/", each.model, slot)
+        for name, each in slots.stacks(config.model).items()
+        for slot in slots.layer_slots(each.model)
+    ]
+    for prefix, model, slot in [*stacked, ("", config.model, slots.FINAL_NORM)]:
+        part, paths = slot.part(model), {name: prefix + path for name, path in slot.paths(model).items()}
+        if not (names := [name for name, declared in part.weights().items() if not declared.trained]):
+            continue
+        state, counts = (
+            {name: each[paths[name]].reshape(-1, *part.weights()[name].shape) for name in names}
+            for each in (weights, sums)
+        )
+        frozen = [name for name, path in paths.items() if name not in names and path not in trained]
+        for name, value in part.next_state(state, counts, frozen).items():
+            weights[paths[name]] = jnp.where(moves, value, state[name]).reshape(weights[paths[name]].shape)
+        loads += [counts] if isinstance(part, MixtureOfExperts) else []
     load = router.expert_load(jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *loads)) if loads else None
     return nest(weights), load
 

@@ -55,9 +55,11 @@ def interleave(
     arriving: T | None = None,
     share: float = 0.0,
 ) -> tuple[list[list[Array]], T | None]:
-    """`chunks` holds each one's flat arguments. Returns their flat results, and `arriving`: the result of another
-    collective, which must be there once this `share` of the matmuls is done. Only those that lead to the first result
-    are counted as done, since XLA leaves the others for last."""
+    """`chunks` holds each one's flat arguments. Returns their flat results, and `arriving`.
+
+    `arriving` is the result of a collective in flight, which a barrier waits for after `share` of the matmuls. Only
+    matmuls that lead to the first result count, since XLA leaves the others for last.
+    """
     jaxpr = traced.jaxpr
     values = [dict(zip((*jaxpr.constvars, *jaxpr.invars), (*traced.consts, *given), strict=True)) for given in chunks]
 

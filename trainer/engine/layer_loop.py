@@ -63,7 +63,7 @@ class _Run(NamedTuple):
 
 
 class LayerLoop:
-    """For the model's `layers`, which hold whole stacks. All other indices count from the first of them."""
+    """Runs `layers`, which must include all of each stack that they touch. Indices count from `layers.start`."""
 
     def __init__(
         self, spec: ComputeSpec, params: Params, layers: range, remat: Remat = (), accumulates: bool = False
@@ -217,7 +217,7 @@ class LayerLoop:
 
 
 def _take(weights: LayerWeights, place: Index, step: int, ahead: Operands | None) -> tuple[Operands, Operands | None]:
-    """This layer's weights, and those that its stack needs next. A pass's last layer is followed by itself."""
+    """This layer's weights, and a prefetch of the next one's. The last prefetches itself, for the way back."""
     if ahead is None:
         return weights.gather(place), None
     return ahead, weights.gather(jnp.clip(place + step, 0, weights.layers - 1))

@@ -60,8 +60,8 @@ class LayerPasses:
         contexts: Contexts,
         turnover: Any = None,
     ) -> tuple[Hidden, Arrays, Any]:
-        """A gather and then a scatter take turns on the network during this pass. `turnover` has the result of the one
-        and the operand of the other. On a GPU it is handed back at the point that gives each the time for its bytes."""
+        """`turnover` holds the weights being gathered and the gradients to scatter next, and is handed back. On a GPU,
+        a barrier splits this pass between those two transfers, in proportion to their bytes."""
         spec, gathered = self._spec, 1 if self._spec.fp8 else width_of(self._spec.precision.operands)
         share = gathered / (gathered + width_of(spec.sharding.travel_dtype))
         calls = [(*each, weights, index) for each in zip(d_y, residuals, contexts, strict=True)]

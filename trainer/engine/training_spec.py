@@ -12,12 +12,15 @@ from longstride.trainer.config import Config
 from longstride.trainer.costs.memory import StepMemory
 from longstride.trainer.kernels import cudnn
 from longstride.trainer.model.compute_spec import ComputeSpec, compute_spec
+from longstride.trainer.model.slots import axis_problems
 from longstride.trainer.parallel.gpu_specs import find_gpu
 from longstride.trainer.parallel.setup import GPU_MEMORY_FRACTION, gpu_memory_fraction
 
 
 def training_spec(config: Config, mesh: Mesh) -> ComputeSpec:
     model, device = config.model, mesh.devices.flat[0]
+    if problems := axis_problems(model, mesh.shape):
+        raise InputError("\n".join(problems))
     spec = compute_spec(model, mesh, Packing.of(config.data).mask_attention)
     if model.attention == "cudnn" and spec.cudnn_obstacle:
         raise InputError(f"model.attention is cudnn, but {spec.cudnn_obstacle}. Set model.attention=auto.")

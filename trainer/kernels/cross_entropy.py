@@ -111,9 +111,10 @@ def _vocabulary(softmax: Softmax, table: Array) -> Array:
 
 
 def _chunks(softmax: Softmax, *arrays: Array) -> tuple[Array, ...]:
-    """[tokens, ...] to [chunks, at most `softmax.chunk`, ...], padded with zeros."""
+    """[tokens, ...] to [chunks, at most `softmax.chunk`, ...]. Hidden states are padded with copies, since a head may
+    not be defined at zero, and all else with zeros."""
     tokens = len(arrays[0])
     count = -(-tokens // softmax.chunk)
     padding = -tokens % count
-    padded = (jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)) for array in arrays)
+    padded = (jnp.pad(x, (0, padding)) if x.ndim == 1 else jnp.pad(x, [(0, padding), (0, 0)], "edge") for x in arrays)
     return tuple(array.reshape(count, -1, *array.shape[1:]) for array in padded)

@@ -27,7 +27,7 @@ class Context(NamedTuple):
     cache: KeyValueCache | None = None
     """Only in sampling."""
     extra_scales: Array | None = None
-    """In training, what the engine multiplies a layer's counts and its extra losses by."""
+    """Only in training: the factor for a layer's counts, and the factor for its extra losses."""
 
     @classmethod
     def of(cls, model: ModelConfig, segment_ids: Array, positions: Array) -> Self:

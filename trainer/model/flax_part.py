@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from longstride.data.base.errors import InputError
 from longstride.trainer.model.block import Block
@@ -32,12 +32,15 @@ class FlaxPart(Part):
     def weights(self) -> dict[str, Weight]:
         """`mesh.fsdp` splits a matrix along its first axis that is a multiple of `model.dim`."""
 
-        def declared(shape: tuple[int, ...]) -> Weight:
+        def declared(name: str, shape: tuple[int, ...]) -> Weight:
             split = next((n for n, size in enumerate(shape) if len(shape) > 1 and size % self.model.dim == 0), None)
             axes = {"dim" if n == split else f"axis{n}": size for n, size in enumerate(shape)}
-            return Weight(axes, takes_muon=len(shape) == 2, exact=True)
+            usual = {"decays": name.rpartition("/")[2] != "bias", "takes_muon": len(shape) == 2 and self.kind != "head"}
+            said = {key: params[name].get_metadata().get(key, value) for key, value in usual.items()}
+            return Weight(axes, exact=True, **said)
 
-        return {name: declared(param.shape or (1,)) for name, param in _abstract_params(self).items()}
+        params = _abstract_params(self)
+        return {name: declared(name, param.shape or (1,)) for name, param in params.items()}
 
     def initial_weights(self, key: Key) -> dict[str, Array]:
         """From the module's own initializers."""
@@ -57,6 +60,7 @@ class FlaxPart(Part):
     def call(self, module: Any, block: Block, x: Array) -> Array:
         segment_ids = block.context.segment_ids
         rows = x.reshape(*segment_ids.shape, -1)
+        _traced(self, segment_ids.shape[1])  # It refuses a module that draws random numbers.
         result = self._run(module, rows, segment_ids)
         y, losses = result if isinstance(result, tuple) else (result, None)
         if y.shape != rows.shape or (losses is not None and losses.shape != segment_ids.shape):
@@ -67,12 +71,21 @@ class FlaxPart(Part):
         y = y.reshape(x.shape).astype(x.dtype)
         return y if losses is None else block.add_loss(y, losses.ravel())
 
+    def logits(self, module: Any, x: Array, table: Array) -> Array:
+        _traced(self, len(x))
+        logits: Array = self._run(module, x[None], table)
+        if self.mixes_tokens:
+            raise InputError(f"{self._name} mixes tokens, but a head is given chunks of tokens and not rows.")
+        if logits.shape != (wanted := (1, len(x), len(table))):
+            raise InputError(f"{self._name} must return logits of the shape {wanted}, not {logits.shape}.")
+        return logits[0]
+
     def activations(self, seq_len: int) -> dict[str, Activation]:
-        width, flops = _matmuls_a_token(self, seq_len)
+        width, flops = (total // seq_len for total in _matmuls(_traced(self, seq_len)))
         return {f"{self.kind}_module": Activation(max(width, 1), flops, "unnamed")}
 
     def flops(self, seq_len: int) -> int:
-        return _matmuls_a_token(self, seq_len)[1]
+        return _matmuls(_traced(self, seq_len))[1] // seq_len
 
     @property
     def _name(self) -> str:
@@ -81,11 +94,11 @@ class FlaxPart(Part):
     def _construct(self, key: Array) -> nnx.Module:
         return self.module(self.model, rngs=nnx.Rngs(key), **self.options)
 
-    def _run(self, module: Any, rows: Array, segment_ids: Array) -> Any:
-        """A change to the module's own variables would be lost, so it is refused."""
+    def _run(self, module: Any, rows: Array, second: Array) -> Any:
+        """`second` is the segment ids, or a head's table. A change to the module's variables would be lost."""
         module = nnx.clone(module)
         before = jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
-        result = module(rows, segment_ids) if self.kind in ("attention", "layer") else module(rows)
+        result = module(rows) if self.kind in ("norm", "mlp") else module(rows, second)
         if list(map(id, jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState))))) != list(map(id, before)):
             raise InputError(
                 f"{self._name} changes its own variables when it is called, as nnx.BatchNorm does. Only its nnx.Params "
@@ -100,48 +113,56 @@ def params_of(module: nnx.Module) -> dict[str, Any]:
 
 
 @functools.cache
-def _abstract_params(part: FlaxPart) -> dict[str, jax.ShapeDtypeStruct]:
-    def params() -> dict[str, Array]:
-        module = part._construct(jax.random.key(0))
-        if any(isinstance(each, nnx.Dropout) and each.rate for _, each in nnx.iter_graph(module)):
-            raise InputError(
-                f"{part._name} has an nnx.Dropout, whose masks would depend on the mesh. Use model.dropout."
-            )
-        return {name: param[...] for name, param in params_of(module).items()}
+def _abstract_module(part: FlaxPart) -> nnx.Module:
+    return nnx.eval_shape(lambda: part._construct(jax.random.key(0)))
 
-    found: dict[str, jax.ShapeDtypeStruct] = jax.eval_shape(params)
+
+def _abstract_params(part: FlaxPart) -> dict[str, Any]:
+    found = params_of(_abstract_module(part))
     if wrong := [name for name, param in found.items() if not jnp.issubdtype(param.dtype, jnp.floating)]:
         raise InputError(f"{part._name} has the parameter {wrong[0]}, of {found[wrong[0]].dtype}. It must be real.")
     return found
 
 
 @functools.cache
-def _matmuls_a_token(part: FlaxPart, seq_len: int) -> tuple[int, int]:
-    """The numbers that the forward pass's matmuls and convolutions produce for each token, and their FLOPs."""
-
-    def forward(rows: Array, segment_ids: Array) -> Any:
-        module: Any = part._construct(jax.random.key(0))
-        if part.kind == "head":
-            return module(rows, jnp.zeros((part.model.vocab_size, part.model.dim)))
-        return part._run(module, rows, segment_ids)
-
-    rows = jax.ShapeDtypeStruct((1, seq_len, part.model.dim), "float32")
-    numbers, flops = _matmuls(jax.make_jaxpr(forward)(rows, jax.ShapeDtypeStruct((1, seq_len), "int32")).jaxpr)
-    return numbers // seq_len, flops // seq_len
+def _traced(part: FlaxPart, seq_len: int) -> Jaxpr:
+    """The forward pass of one row."""
+    model, (structure, state) = part.model, nnx.split(_abstract_module(part))
+    rows, table = (
+        jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, seq_len, model.dim), (model.vocab_size, model.dim))
+    )
+    second = table if part.kind == "head" else jax.ShapeDtypeStruct((1, seq_len), "int32")
+    jaxpr: Jaxpr = jax.make_jaxpr(lambda state, *inputs: part._run(nnx.merge(structure, state), *inputs))(
+        state, rows, second
+    ).jaxpr
+    if any(equation.primitive.name == "random_bits" for equation, _ in _equations(jaxpr)):
+        raise InputError(
+            f"{part._name} draws random numbers when it is called, as dropout does. They would be the same in every "
+            "step, and depend on the mesh. Use model.dropout."
+        )
+    return jaxpr
 
 
 def _matmuls(jaxpr: Jaxpr) -> tuple[int, int]:
+    """The numbers that its matmuls and convolutions produce, and their FLOPs."""
     numbers = flops = 0
-    for equation in jaxpr.eqns:
+    for equation, times in _equations(jaxpr):
         shapes = [getattr(each.aval, "shape", ()) for each in (*equation.invars, *equation.outvars)]
         if equation.primitive.name == "dot_general":
             depth = math.prod(shapes[0][axis] for axis in equation.params["dimension_numbers"][0][0])
         elif equation.primitive.name == "conv_general_dilated":
             depth = math.prod(shapes[1]) // shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
         else:
-            times = equation.params["length"] if equation.primitive.name == "scan" else 1
-            for inner_numbers, inner_flops in map(_matmuls, jaxprs_in_params(equation.params)):
-                numbers, flops = numbers + times * inner_numbers, flops + times * inner_flops
             continue
-        numbers, flops = numbers + math.prod(shapes[-1]), flops + 2 * depth * math.prod(shapes[-1])
+        numbers, flops = numbers + times * math.prod(shapes[-1]), flops + 2 * depth * times * math.prod(shapes[-1])
     return numbers, flops
+
+
+def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """Nested ones too, each with how often it runs."""
+    for equation in jaxpr.eqns:
+        yield equation, times
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(
+                inner, times * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+            )

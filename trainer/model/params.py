@@ -45,7 +45,7 @@ def init_params(model: ModelConfig, key: Key) -> Params:
 
 def param_specs(spec: ComputeSpec) -> Params:
     """Where each weight lies on the mesh. Refuses a mesh with an axis that one of the parts cannot take."""
-    if problems := slots.axis_problems(spec.model, dict(zip(AXES, spec.sharding.sizes, strict=True))):
+    if problems := slots.axis_problems(spec.model, dict(zip(AXES, spec.sharding.sizes, strict=True)), training=False):
         raise InputError("\n".join(problems))
     return nest({path: spec.sharding.spec(tuple(axes)) for path, axes in slots.stored_axes(spec.model).items()})
 

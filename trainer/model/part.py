@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class Part(abc.ABC):
     model: ModelConfig
     mixes_tokens: ClassVar[bool | None] = None
-    """Whether a token's result depends on other tokens by any way but `Block.attend`, as in a recurrence. Such a part
-    gets whole rows under `mesh.context`, and `sample` reads the whole text again for each token. If it does not say,
-    an `attention` or a `layer` is taken to mix them, and a `norm` or an `mlp` is not."""
+    """True if a token's result depends on other tokens, other than through `Block.attend`. Such a part gets whole rows
+    under `mesh.context`, and `sample` reads the whole text again for each token. None means true for an `attention` or
+    a `layer`, and false otherwise."""
 
     @abc.abstractmethod
     def weights(self) -> dict[str, Weight]:

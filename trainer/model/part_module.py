@@ -47,15 +47,22 @@ class PartModule(nnx.Module):
         sharding, model, own = self._spec.sharding, self._spec.model, Extras()
         if self._slot.splits_along_tensor(model):
             y = sharding.scatter_tokens(self._on_rows(sharding.gather_tokens(x), context, own))
-            share = sharding.tensor_index() == 0  # All devices along `tensor` have seen the same tokens.
+            copies = sharding.size("tensor")  # So many devices have seen each of these tokens.
         else:
             if sharding.size("tensor") > 1:
                 segment_ids = sharding.own_tokens(context.segment_ids.ravel())[None]
                 context = context._replace(segment_ids=segment_ids, row_segment_ids=segment_ids)
-            y, share = self._on_rows(x, context, own), True
-        extras.losses += [share * loss for loss in own.losses]
-        extras.counts |= {self._slot.paths(model)[name]: share * count for name, count in own.counts.items()}
+            y, copies = self._on_rows(x, context, own), 1
+        extras.losses += [loss / copies for loss in own.losses]
+        for name, count in own.counts.items():
+            is_counted = copies == 1 or self._part.weights()[name].splits_along_tensor or sharding.tensor_index() == 0
+            extras.counts[self._slot.paths(model)[name]] = is_counted * count
         return y
+
+    def logits(self, x: Array, table: Array) -> Array:
+        """For a head: from [tokens, dim] and the [vocab_size, dim] table."""
+        assert isinstance(self._part, FlaxPart)
+        return self._part.logits(self.module, x, table)
 
     def stored(self) -> dict[str, Array]:
         """Its weights by stored path."""

@@ -132,7 +132,7 @@ def stored_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {f"params/{path}": tuple(axes.values()) for path, axes in sorted(stored_axes(model).items())}
 
 
-def unusable_axes(model: ModelConfig) -> dict[str, str]:
+def unusable_axes(model: ModelConfig, training: bool = True) -> dict[str, str]:
     """The mesh axes along which this model cannot be split, and why."""
     reasons = {}
     for each, slot in all_slots(model):
@@ -141,16 +141,16 @@ def unusable_axes(model: ModelConfig) -> dict[str, str]:
             reasons["tensor"] = f"{name} needs the whole vocabulary"
         elif (slot in (ATTENTION, LAYER) or slot.mixes_tokens(each)) and not slot.splits_along_tensor(each):
             reasons["tensor"] = f"{name} mixes tokens, and has no weight with an axis `heads` or `mlp` to split"
-    if model.loss != "cross_entropy":
+    if training and model.loss != "cross_entropy":
         reasons["tensor"] = f"The loss {model.loss} needs the whole vocabulary"
-    if len({kind.stack for kind in layer_kinds(model)[model.leading_layers :]}) > 1:
+    if training and len({kind.stack for kind in layer_kinds(model)[model.leading_layers :]}) > 1:
         reasons["pipeline"] = "model.pattern has several kinds of layer, and the stages of a pipeline must be alike"
     return reasons
 
 
-def axis_problems(model: ModelConfig, sizes: Sizes) -> list[str]:
+def axis_problems(model: ModelConfig, sizes: Sizes, training: bool = True) -> list[str]:
     return [
         f"{reason}. So the model cannot take mesh.{axis}={sizes[axis]}: use mesh.fsdp or mesh.context."
-        for axis, reason in unusable_axes(model).items()
+        for axis, reason in unusable_axes(model, training).items()
         if sizes[axis] > 1
     ]

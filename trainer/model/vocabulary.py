@@ -33,10 +33,7 @@ def head_logits(spec: ComputeSpec, output: PartModule | None, hidden: Array, tab
     if output is None:
         operands = precision.cast(hidden), precision.cast(table.T)
         return precision.linear(hidden, table.T, operands).astype(jnp.float32)
-    logits: Array = output.module(hidden[None], table)
-    if logits.shape != (wanted := (1, len(hidden), len(table))):
-        raise InputError(f"The head {spec.model.parts.head} must return logits of {wanted}, not of {logits.shape}.")
-    return logits[0].astype(jnp.float32)
+    return output.logits(hidden, table).astype(jnp.float32)
 
 
 def objective(model: ModelConfig) -> Callable[[Array, Array], Array]:

@@ -85,9 +85,11 @@ class Sharding:
         return x if self.size("context") == 1 else lax.all_gather(x, "context", axis=1, tiled=True)
 
     def trade_for_rows(self, x: Array) -> Array:
-        """Along `context`, from a piece of every row to the whole of some. Rows of zeros make the shares equal."""
+        """Along `context`, from a piece of every row to the whole of some. To make the shares equal, rows are added:
+        of zeros if they are ids, which makes them padding, and else copies of the last."""
         padding = [(0, -len(x) % self.size("context"))] + [(0, 0)] * (x.ndim - 1)
-        return self.exchange(jnp.pad(x, padding), "context", split=0, join=1)
+        mode = "constant" if jnp.issubdtype(x.dtype, jnp.integer) else "edge"
+        return self.exchange(jnp.pad(x, padding, mode), "context", split=0, join=1)
 
     def trade_rows_back(self, x: Array, rows: int) -> Array:
         return self.exchange(x, "context", split=1, join=0)[:rows]

@@ -1,5 +1,6 @@
 """Before a job's first step on a GPU, each path that only a GPU runs is compared with a plain one on a small input."""
 
+import json
 import logging
 import math
 from functools import partial
@@ -75,8 +76,10 @@ def verify_gradients(config: Config, mesh: Mesh) -> float:
     found, wanted = gradients(small, mesh, batch_parts(mesh.shape)), gradients(plain, alone, 1)
     is_exact = model.compute_dtype == small.optimizer.reduce_dtype == "float32"
     tolerance = 0.3 if model.fp8 else 1e-3 if is_exact else 0.05
+    # A gradient that is truly zero, such as that of a bias on the keys, is all rounding.
+    least = 1e-3 * max(map(np.linalg.norm, wanted.values())) + 1e-12
     errors = {
-        path: float(np.linalg.norm(found[path] - each) / (np.linalg.norm(each) + 1e-12))
+        path: float(np.linalg.norm(found[path] - each) / max(np.linalg.norm(each), least))
         for path, each in wanted.items()
         if stored_weights(small.model)[path].trained  # The others have counts, which grow with the copies.
     }
@@ -87,13 +90,16 @@ def verify_gradients(config: Config, mesh: Mesh) -> float:
 
 
 def _small(config: Config, mesh: Mesh) -> Config:
-    """Five layers, each as narrow as the mesh allows."""
+    """At least five layers, with each kind twice, all as narrow as the mesh allows."""
     model, sizes, gathered = config.model, mesh.shape, devices_along(mesh.shape, GATHERED_AXES)
     dim, width = math.lcm(128, gathered if model.dim % gathered == 0 else 1), math.lcm(256, sizes["tensor"])
     heads = {"heads": sizes["tensor"] * math.lcm(2, sizes["context"]), "kv_heads": sizes["tensor"]}
-    keys: dict[str, object] = {"layers": 5, "dim": dim, "mlp_dim": width, "vocab_size": width, **heads}
+    pattern = list(dict.fromkeys(["default"] * bool(model.leading_layers) + list(model.pattern[: model.layers])))
+    keys: dict[str, object] = {"layers": max(5, 2 * len(pattern) + 1), "pattern": json.dumps(pattern)}
+    keys |= {"dim": dim, "mlp_dim": width, "vocab_size": width, **heads}
     keys |= {"init_std": 0.05 * (128 / dim) ** 0.5, "scan": model.scans, "dropout": 0}
-    if model.experts:  # Tiles take half of the tokens. In 16 bits all experts are active, or rounding would choose.
+    if model.experts:
+        # Half of the tokens go through the overflow loop. In 16 bits all experts are active, or rounding would choose.
         count, dense = math.lcm(8, sizes["expert"]), min(model.experts.dense_layers, 1)
         experts = {"count": count, "active": 2 if model.compute_dtype == "float32" else count, "dense_layers": dense}
         keys |= {f"experts.{key}": value for key, value in experts.items()}

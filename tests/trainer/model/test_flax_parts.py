@@ -21,7 +21,9 @@ from longstride.trainer.costs.weight_groups import trained_weights
 from longstride.trainer.engine import forward
 from longstride.trainer.evaluation.generation import generate, open_decoder
 from longstride.trainer.extensions import InputError, Part, Weight, register
-from longstride.trainer.state import abstract_state, init_state
+from longstride.trainer.run import self_check
+from longstride.trainer.state import init_state
+from longstride.trainer.step import make_step, place_requests, trace_step
 from support.commands import call, longstride
 from support.models import assert_close, assert_engine_follows_definition, packed_batch, random_params, tiny
 from support.runs import assert_same_run, tiny_config
@@ -56,7 +58,7 @@ class CappedHead(nnx.Module):
         self.linear, self.cap = nnx.Linear(config.dim, config.dim, rngs=rngs), cap
 
     def __call__(self, x, table):
-        return self.cap * jnp.tanh(self.linear(x) @ table.T / self.cap)
+        return self.cap * jnp.tanh(self.linear(x / jnp.linalg.norm(x, axis=-1, keepdims=True)) @ table.T / self.cap)
 
 
 def squared_error(config):
@@ -151,6 +153,38 @@ def test_check_finds_an_mlp_that_mixes_tokens_without_saying_so(monkeypatch):
     assert check_decoding(subject, BATCH).passed
 
 
+class Counting(Part):
+    """Counts the tokens that it sees, for each of its features. As an MLP it has a slice of them along `tensor`."""
+
+    axis = "norm"
+
+    def weights(self):
+        return {"seen": Weight({self.axis: 4}, trained=False)}
+
+    def apply(self, block, x):
+        block.count("seen", jnp.full_like(block.weight("seen"), (block.context.segment_ids > 0).sum()))
+        return x
+
+    def next_state(self, state, counts, frozen):
+        return {"seen": state["seen"] + counts["seen"]}
+
+
+def test_a_parts_state_gets_each_token_of_the_global_batch_once():
+    register("norm", "counting", Counting)
+    register("mlp", "counting_slices", type("CountingSlices", (Counting,), {"axis": "mlp"}))
+    config, mesh = tiny(
+        "model.parts={norm: counting, mlp: counting_slices}", "model.layers=1", "mesh.fsdp=2", "mesh.tensor=2"
+    )
+    state, _ = make_step(config, mesh)(init_state(config, mesh), BATCH, np.float32(1e-3), place_requests(mesh, 0))
+    counted = state.params["final_norm"], state.params["layers"]["mlp_norm"], state.params["layers"]["mlp"]
+    assert np.concatenate(counted, axis=None).tolist() == [BATCH.tokens.size] * 12
+
+
+def test_the_check_at_start_up_has_every_kind_of_a_long_pattern():
+    config, mesh = tiny(HYBRID[0], f"model.pattern=[{'default, ' * 6}recurrent]", "model.layers=7")
+    assert self_check._small(config, mesh).model.pattern == ("default", "recurrent")
+
+
 def test_a_modules_weights_are_sharded_counted_decayed_and_initialized_as_it_says():
     config, mesh = tiny("model.parts={attention: recurrence, norm: layer_norm}", "mesh.fsdp=2", "optimizer.kind=muon")
     params, trained = init_state(config, mesh).params, trained_weights(config)
@@ -172,12 +206,16 @@ def test_a_modules_weights_are_sharded_counted_decayed_and_initialized_as_it_say
         ((*HYBRID, "model.layers=3", "mesh.pipeline=2"), "several kinds of layer.*mesh.pipeline=2"),
         (("model.parts.attention=recurrence", "model.options.recurrence.size=2"), "unexpected keyword argument 'size'"),
         (("model.pattern=[recurent]",), "pattern has 'recurent'"),
+        (
+            (*HYBRID, "model.experts={count: 2, active: 1, mlp_dim: 4, dense_layers: 1}"),
+            "must give experts.dense_layers",
+        ),
         ((HYBRID[0],), "gives it to none of the 2 layers"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(overrides, message):
     with pytest.raises(InputError, match=message):
-        abstract_state(*tiny(*overrides))
+        trace_step(*tiny(*overrides), (8, 16))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +223,12 @@ def test_what_cannot_work_is_refused_by_name(overrides, message):
     [
         (lambda dim, rngs: nnx.BatchNorm(dim, rngs=rngs), "changes its own variables"),
         (lambda dim, rngs: nnx.Dropout(0.1, rngs=rngs), "Use model.dropout"),
+        (
+            lambda dim, rngs: nnx.MultiHeadAttention(
+                2, dim, dropout_rate=0.1, deterministic=False, decode=False, rngs=rngs
+            ),
+            "draws random",
+        ),
         (lambda dim, rngs: nnx.Linear(dim, 3, rngs=rngs), "must return an array of its input's shape"),
     ],
 )
