@@ -128,13 +128,11 @@ def _abstract_params(part: FlaxPart) -> dict[str, Any]:
 def _traced(part: FlaxPart, seq_len: int) -> Jaxpr:
     """The forward pass of one row."""
     model, (structure, state) = part.model, nnx.split(_abstract_module(part))
-    rows, table = (
-        jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, seq_len, model.dim), (model.vocab_size, model.dim))
-    )
+    rows = jax.ShapeDtypeStruct((1, seq_len, model.dim), "float32")
+    table = jax.ShapeDtypeStruct((model.vocab_size, model.dim), "float32")
     second = table if part.kind == "head" else jax.ShapeDtypeStruct((1, seq_len), "int32")
-    jaxpr: Jaxpr = jax.make_jaxpr(lambda state, *inputs: part._run(nnx.merge(structure, state), *inputs))(
-        state, rows, second
-    ).jaxpr
+    trace = jax.make_jaxpr(lambda state, *inputs: part._run(nnx.merge(structure, state), *inputs))
+    jaxpr: Jaxpr = trace(state, rows, second).jaxpr
     if any(equation.primitive.name == "random_bits" for equation, _ in _equations(jaxpr)):
         raise InputError(
             f"{part._name} draws random numbers when it is called, as dropout does. They would be the same in every "

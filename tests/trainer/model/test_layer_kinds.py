@@ -27,7 +27,7 @@ EVERYTHING = [
 
 def test_patterns_repeat_from_the_first_layer_of_the_whole_model():
     model = ModelConfig(layers=3, window=8, window_pattern="LLG", rope_pattern="RN", local_rope_theta=10)
-    assert layer_kinds(model) == [(8, "local"), (8, None), (None, "global")]
+    assert layer_kinds(model) == [LayerKind(8, "local"), LayerKind(8, None), LayerKind(None, "global")]
 
 
 @given(st.lists(st.sampled_from([None, 4]), min_size=1, max_size=6), st.integers(0, 5), st.integers(1, 40))
