@@ -1,6 +1,7 @@
 """Any `nnx.Module` as a part. What a `Part` would declare is read off the module, with no array behind it."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -98,7 +99,12 @@ class FlaxPart(Part):
         """`second` is the segment ids, or a head's table. A change to the module's variables would be lost."""
         module = nnx.clone(module)
         before = jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
-        result = module(rows) if self.kind in ("norm", "mlp") else module(rows, second)
+        names = {"norm": ["x"], "mlp": ["x"], "head": ["x", "table"]}.get(self.kind, ["x", "segment_ids"])
+        try:
+            inspect.signature(module.__call__).bind(*names)
+        except TypeError as error:
+            raise InputError(f"{self._name} is called as module({', '.join(names)}), but: {error}.") from None
+        result = module(*(rows, second)[: len(names)])
         if list(map(id, jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState))))) != list(map(id, before)):
             raise InputError(
                 f"{self._name} changes its own variables when it is called, as nnx.BatchNorm does. Only its nnx.Params "

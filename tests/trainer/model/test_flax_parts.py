@@ -83,6 +83,7 @@ def _registered():
     for kind, name, value in [
         ("norm", "layer_norm", LayerNorm),
         ("mlp", "sparse", SparseMlp),
+        ("attention", "tokenwise", LayerNorm),
         ("head", "capped", CappedHead),
         ("loss", "squared", squared_error),
         *((kind, "running_sum", RunningSum) for kind in ("attention", "mlp")),
@@ -205,6 +206,8 @@ def test_a_modules_weights_are_sharded_counted_decayed_and_initialized_as_it_say
         (("model.loss=squared", "mesh.tensor=2"), "The loss squared needs the whole vocabulary"),
         ((*HYBRID, "model.layers=3", "mesh.pipeline=2"), "several kinds of layer.*mesh.pipeline=2"),
         (("model.parts.attention=recurrence", "model.options.recurrence.size=2"), "unexpected keyword argument 'size'"),
+        (("model.kinds={a: {mlp: absent}}", "model.pattern=[a]"), "model.kinds.a.mlp: 'absent' is not one of"),
+        (("model.parts.attention=tokenwise",), r"The attention tokenwise is called as module\(x, segment_ids\)"),
         (("model.pattern=[recurent]",), "pattern has 'recurent'"),
         (
             (*HYBRID, "model.experts={count: 2, active: 1, mlp_dim: 4, dense_layers: 1}"),

@@ -22,7 +22,9 @@ PARTS = {
 
 
 def find_part(model: ModelConfig, kind: str) -> Part:
-    name, key = getattr(model.parts, kind), f"model.parts.{kind}"
+    name = getattr(model.parts, kind)
+    places = (f"kinds.{each}" for each, parts in model.kinds.items() if getattr(parts, kind, None) == name)
+    key = f"model.{next(places, 'parts')}.{kind}"
     options, found, nnx = model.options.get(name, {}), PARTS[kind].registered().get(name), sys.modules.get("flax.nnx")
     if nnx and isinstance(found, type) and issubclass(found, nnx.Module):
         from longstride.trainer.model.flax_part import FlaxPart
