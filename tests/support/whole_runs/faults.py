@@ -38,7 +38,8 @@ def the_archive_keeps_no_milestones(monkeypatch):
 
 @shown_by("was never saved")
 def a_local_step_overtakes_a_milestone(monkeypatch):
-    monkeypatch.setattr(Loop, "_seal_milestone", lambda loop: None)
+    forgotten = property(lambda loop: None, lambda loop, step: None)
+    monkeypatch.setattr(Loop, "_milestone", forgotten, raising=False)
 
 
 @shown_by("was passed over")
