@@ -4,7 +4,6 @@ import collections
 import json
 import operator
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -168,9 +167,9 @@ def test_the_contributors_example_logs_no_step_twice(monkeypatch):
     assert Path("loss.csv").read_text().split() == ["1,0", "2,0", "3,2", "4,2"]
 
 
-def test_the_reference_of_config_keys_is_current():
-    generator = runpy.run_path(str(DOCS / "make_config_reference.py"))
-    assert generator["PAGE"].read_text() == generator["render"](), "run: python docs/make_config_reference.py"
+def test_the_generated_references_are_current():
+    done = subprocess.run([sys.executable, DOCS / "generate", "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,11 +1,8 @@
-"""Writes config-keys.md from the config's types: `python docs/make_config_reference.py`."""
+"""The reference of config keys, from the config's types."""
 
-import ast
-import inspect
-import itertools
 import typing
-from pathlib import Path
 
+from markdown import attribute_docstrings, one_line, table
 from pydantic import TypeAdapter
 
 from longstride.data.base import schema
@@ -13,14 +10,11 @@ from longstride.data.base.units import format_bytes
 from longstride.trainer.config import Config, checkpoint, cluster
 from longstride.trainer.config.changes import on_resume
 
-PAGE = Path(__file__).with_name("config-keys.md")
 INTRODUCTION = """\
 # Config keys
 
-<!-- Generated from the config's types. Edit their docstrings, then run: python docs/make_config_reference.py -->
-
-[Config](config.md) explains files, overrides and the kinds of value. `data prepare` has
-[settings of its own](prepare.md#settings). The last column says whether a key may differ when a run resumes:
+[Config files](config-files.md) explains files, overrides and the kinds of value. `data prepare` has
+[settings of its own](prepare-settings.md). The last column says whether a key may differ when a run resumes:
 
 | May change | Meaning |
 | --- | --- |
@@ -29,15 +23,17 @@ INTRODUCTION = """\
 | no | Only with `--accept-changes`, and never if it changes an array's shape or dtype. |
 """
 _PAGES = {
-    **dict.fromkeys(("run", "train", "log", "divergence"), "training"),
-    **dict.fromkeys(("model", "optimizer", "mesh"), "model"),
-    "xla": "gpu",
-    "checkpoint": "checkpoints",
-    "eval": "evaluation",
-    "cluster": "planning",
-    "data": "data",
-    "launch": "launch",
-    "extensions": "extensions",
+    **dict.fromkeys(("run", "train", "divergence"), "concepts/runs"),
+    **dict.fromkeys(("model", "optimizer"), "concepts/model"),
+    "mesh": "concepts/parallelism",
+    "log": "guides/tracking",
+    "xla": "concepts/gpus",
+    "checkpoint": "concepts/checkpoints",
+    "eval": "concepts/evaluation",
+    "cluster": "guides/plan-a-run",
+    "data": "concepts/data",
+    "launch": "concepts/supervision",
+    "extensions": "reference/extensions",
 }
 _KINDS = {
     schema._count: "count",
@@ -64,36 +60,27 @@ def render():
     for name, field in Config.model_fields.items():
         parts.append(f"## `{name}`\n")
         if page := _PAGES.get(name):
-            parts.append(f"Explained in [{page}.md]({page}.md).\n")
+            parts.append(f"Explained in [{page}.md](../{page}.md).\n")
         rows = [(*row, on_resume(row[0].strip("`")).value) for row in keys(field.annotation, f"{name}.")]
-        parts.append(_table(("Key", "Value", "Default", "Meaning", "May change"), rows))
+        parts.append(table(("Key", "Value", "Default", "Meaning", "May change"), rows))
     return "\n".join(parts)
 
 
 def keys(section, prefix):
     """(key, kind of value, default, meaning) of each key in a section and in the sections within it."""
-    docstrings = _docstrings(section)
+    docstrings = attribute_docstrings(section)
     for name, field in section.model_fields.items():
         key, meaning = prefix + name, docstrings.get(name, "")
         if inner := next(schema.sections_in(field.annotation), None):
             entry = {dict: ".NAME", list: ".N"}.get(typing.get_origin(field.annotation), "")
             kind = {".NAME": "groups by name", ".N": "list of groups", "": "group"}[entry]
-            if meaning := meaning or _one_line(inner.__doc__ or ""):
+            if meaning := meaning or one_line(inner.__doc__ or ""):
                 yield f"`{key}`", kind, "", meaning
             if key != "eval.sets":  # Its entries are sources, whose keys are listed under `data`.
                 yield from keys(inner, f"{key}{entry}.")
         else:
             annotation = field.rebuild_annotation()
             yield f"`{key}`", _kind(annotation), _default(field, annotation), meaning
-
-
-def _docstrings(section):
-    body = ast.parse(inspect.getsource(section)).body[0].body
-    return {
-        field.target.id: _one_line(after.value.value)
-        for field, after in itertools.pairwise(body)
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-    }
 
 
 def _kind(annotation):
@@ -126,16 +113,3 @@ def _default(field, annotation):
         return f"`{format_bytes(default)}`"
     shown = TypeAdapter(annotation).dump_python(default, mode="json")
     return f"`{str(shown).lower() if isinstance(shown, bool) else shown}`"
-
-
-def _table(columns, rows):
-    lines = [columns, ["---"] * len(columns), *rows]
-    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
-
-
-def _one_line(text):
-    return " ".join(text.split())
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
