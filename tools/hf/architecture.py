@@ -1,4 +1,4 @@
-"""Between the `model:` section and transformers' config.json, in the spellings of both its versions 4 and 5."""
+"""Converts between the `model:` section and a config.json, as transformers 4 and 5 write it."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ from longstride.data.base.errors import InputError
 from longstride.tools.hf.differences import differences
 from longstride.tools.hf.families import FAMILIES
 from longstride.tools.hf.family import FULL, LINEAR, SLIDING, Family, OfLayer, Only, Settings, is_linear
+from longstride.tools.hf.folding import check_foldable
 from longstride.tools.hf.rope_settings import SCALING_KEYS, read_scaling, rope_type, stated_ropes, written_scaling
 from longstride.trainer.config.loader import validate
 from longstride.trainer.config.model import ModelConfig, PartsConfig
@@ -60,12 +61,13 @@ _FROM_OUTSIDE = (
 
 
 def to_settings(model: ModelConfig, *, max_length: int, dtype: str, qwen_tokenizer: bool = True) -> dict[str, Any]:
-    """The config.json of a model, without its token ids: that of the first family from which it reads back the same.
+    """Returns the model's config.json, without token ids, in the first family that computes the same function.
 
-    transformers 5 splits text as Qwen does for any `qwen2` folder, so a model with another tokenizer cannot be one.
+    transformers 5 uses Qwen's pre-tokenizer for every `qwen2` folder. So a model with `qkv_bias` and another tokenizer
+    is written as `llama`, or as `smollm3` if it has sliding windows.
     """
     nearest: list[str] | None = None
-    # Neither chooses the family: the first does not change the logits, and the second is folded into the weights.
+    # These do not affect the family: `mtp` does not change the logits, and `base` is folded into the weights.
     model = model.model_copy(update={"mtp": None, "base": None})
     names = [*["qwen2"] * (qwen_tokenizer and model.qkv_bias), *(name for name in FAMILIES if name != "qwen2")]
     for name in (name for name in names if FAMILIES[name].has_experts or not model.experts):
@@ -82,9 +84,10 @@ def to_settings(model: ModelConfig, *, max_length: int, dtype: str, qwen_tokeniz
 
 
 def why_not_exportable(model: ModelConfig) -> str | None:
-    """As far as the config of a run can tell, before it has any weights."""
+    """Returns why `export` would refuse this model, as far as its config can tell before training."""
     try:
         family = FAMILIES[to_settings(model, max_length=1, dtype="float32")["model_type"]]
+        check_foldable(model)
     except InputError as error:
         return str(error)
     is_biased = model.experts and model.experts.balance == "bias"
@@ -92,13 +95,13 @@ def why_not_exportable(model: ModelConfig) -> str | None:
 
 
 def yarn_length(model: ModelConfig) -> int | None:
-    """The context that a model with YaRN must declare: transformers 4.49 to 4.55 work the factor out from that."""
+    """The context length that a YaRN model must declare, as transformers 4.49 to 4.55 derive the factor from it."""
     scaling = model.rope_scaling
     return round(scaling.factor * scaling.original_length) if scaling and scaling.kind == "yarn" else None
 
 
 def text_settings(stated: Settings) -> Settings:
-    """Under its family's own `model_type`. Of a multimodal model, those of the text model, which keep `text_config`."""
+    """Maps `model_type` to its family. For a multimodal model, returns the text model's keys and `text_config`."""
     name = next((name for name, each in FAMILIES.items() if stated.get("model_type") in each.other_types), None)
     if name is None or not isinstance(text := stated.get("text_config"), dict):
         return {**stated, "model_type": name} if name and "text_config" not in stated else stated
@@ -107,7 +110,7 @@ def text_settings(stated: Settings) -> Settings:
 
 
 def from_settings(stated: Settings, where: str) -> tuple[ModelConfig, int]:
-    """The model of a config.json and its longest sequence. All that Longstride cannot represent is refused by name."""
+    """Returns the model and context length of a config.json, or refuses each unsupported setting by name."""
     name = stated.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise InputError(f"{where}: model_type is {_shown(name)}. Longstride can import {', '.join(FAMILIES)}.")
@@ -169,7 +172,7 @@ def _windows(family: Family, settings: Settings, local_rope: Settings) -> Settin
 
 
 def _with_kinds(family: Family, settings: Settings, values: dict[str, Any]) -> dict[str, Any]:
-    """Says which layers are linear, and which of a mixture's are dense."""
+    """Adds the pattern of layers: which are Gated DeltaNets, and which layers of an MoE model are dense."""
     linear = _layers_of_type(family, settings, LINEAR, family.is_linear)
     dense = [bool(family.is_dense and family.is_dense(settings, layer)) for layer in range(len(linear))]
     if all(dense) or (any(dense) and not any(dense[sum(dense) :] + linear[: sum(dense)])):
@@ -211,7 +214,7 @@ def _unsupported(family: Family, settings: Settings, rope: Settings, local_rope:
 
 
 def _written(model: ModelConfig, name: str, family: Family) -> dict[str, Any]:
-    """As much of the model as the family can say."""
+    """Writes the settings that this family has keys for. The caller checks that nothing was lost."""
     layers = [stack_model(model, kind.stack) for kind in layer_kinds(model)]
     local = [bool(kind.window) for kind in layer_kinds(model)]
     special = {
@@ -237,10 +240,10 @@ def _written(model: ModelConfig, name: str, family: Family) -> dict[str, Any]:
         "max_position_embeddings": 2**62,
         # Version 4 ignores version 5's `rope_parameters`. Both read this, and `rope_theta`.
         "rope_scaling": written_scaling(model.rope_scaling),
-        # With none, or one before 5, transformers suspects a large tokenizer of a fault that Mistral's once had.
+        # Without a version of 5 or later, transformers warns that a large tokenizer may have Mistral's old regex bug.
         "transformers_version": "5.0.0",
     }
-    if name not in ("llama", "mistral"):  # Their own default may lie outside the vocabulary.
+    if name not in ("llama", "mistral"):  # The other families' default PAD id may be outside the vocabulary.
         settings["pad_token_id"] = None
     return settings | dict(family.write(model))
 

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from longstride.data.base.errors import InputError
-from longstride.tools.hf.architecture import to_settings
+from longstride.tools.hf.architecture import to_settings, why_not_exportable
 from longstride.tools.hf.tensors import tensor_groups
 from longstride.trainer.costs.size import flops_per_token
 from longstride.trainer.engine import forward
 from longstride.trainer.model import parts
 from longstride.trainer.model.part import Part
+from longstride.trainer.model.parts.swiglu import SwiGlu
 from longstride.trainer.model.slots import stored_shapes
 from longstride.trainer.model.weight import Weight
 from longstride.trainer.state import init_state
@@ -69,6 +70,17 @@ def test_an_export_refuses_a_part_that_claims_a_family_whose_weights_are_others(
     monkeypatch.setattr(TwoBranches, "weights", lambda _: {"bias": Weight({"norm": 16}, "bias")})
     with pytest.raises(InputError, match=r"exports to has model\.layers\.0\.mlp\.bias as it is here"):
         to_settings(toy()[0].model, max_length=8, dtype="float32")
+
+
+def test_it_is_known_before_training_that_mup_cannot_be_folded_into_a_registered_part(monkeypatch):
+    class OwnSwiGlu(SwiGlu):
+        def hf_families(self):
+            return ("llama",)
+
+    monkeypatch.setitem(parts.PARTS["mlp"].registered(), "own", OwnSwiGlu)
+    assert why_not_exportable(tiny("model.parts.mlp=own")[0].model) is None
+    wider = tiny("model.parts.mlp=own", "model.base.dim=8", "model.base.layers=2")[0].model
+    assert "cannot be folded into own" in why_not_exportable(wider)
 
 
 def test_an_unknown_part_is_refused_by_name():
