@@ -1,4 +1,4 @@
-"""The tools' public names. They keep working in every later release."""
+"""The public Python API of the tools. These names keep working in every later release."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ def export(
     max_length: int | None = None,
     bos: bool | None = None,
 ) -> dict[str, Any]:
-    """Writes a checkpoint as a folder that transformers loads, and returns what `longstride export --json` prints."""
+    """Writes a checkpoint as a folder that transformers loads, and returns what `longstride export --json` prints. The
+    keyword arguments are that command's flags."""
     if is_url(str(out)):
         raise InputError("export: out must be a folder on a file system, not a URL.")
     if dtype is not None and dtype not in DTYPES.values():

@@ -110,8 +110,8 @@ def _log_to_stderr() -> None:
 
 
 def _silence_orbax_echoes() -> None:
-    """Orbax logs a traceback for each error that it raises. Its other reads and writes then fail as they are collected,
-    or as they report to the event loop that it has closed. The error itself is reported by us."""
+    """Hides Orbax's duplicate tracebacks. Orbax logs one for each error that it raises, and its other reads and writes
+    then fail too as they are garbage-collected. Longstride reports the original error itself."""
     logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 

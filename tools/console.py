@@ -9,7 +9,7 @@ import typer
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")]
 OverridesArgument = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, like optimizer.lr=1e-3.")
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides, like optimizer.lr=1e-3.")
 ]
 CheckpointArgument = Annotated[
     str,
@@ -21,8 +21,8 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object 
 _group = functools.partial(
     typer.Typer, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app = _group(help="Pretrain language models with JAX, through any failure.")
-app.add_typer(data_app := _group(help="Prepare, inspect and trace what the model reads."), name="data")
+app = _group(help="Pretrain language models with JAX, with exact recovery from failures.")
+app.add_typer(data_app := _group(help="Prepare, inspect and trace training data."), name="data")
 app.add_typer(checkpoint_app := _group(help="List, verify, pin and average checkpoints."), name="checkpoint")
 
 
@@ -33,7 +33,7 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
-    """Cells are shown as text: nothing in them is read as Rich markup, and nothing is cut off in a pipe."""
+    """Prints a table. No cell is read as Rich markup, and none is cut off when the output is a pipe."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -53,5 +53,5 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot drive the terminal."""
+    """Escapes control characters, so that a user's text cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,4 @@
-"""The user's config as the checks run it. Imports no JAX."""
+"""Adapts the user's config for the checks, so that they touch nothing of the real run. Imports no JAX."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _OVERRIDES = (
     "data.cache=null",
     *REHEARSAL,
     "run.time_limit=null",
-    "xla.deterministic=true",  # The checks ask for equal bits.
+    "xla.deterministic=true",  # The checks compare results bit for bit.
     "xla.trace_from=null",
 )
 

@@ -1,4 +1,4 @@
-"""The coordinate check: with `model.base`, a few steps move a wider or a deeper model as far as a small one."""
+"""muP's coordinate check: with `model.base`, training changes the activations about equally at every model size."""
 
 import json
 import math
@@ -29,15 +29,15 @@ from longstride.trainer.step import make_step, place_requests
 
 NARROW, WIDER, DEEPER = 32, 8, 6
 LEAST, MOST = 0.25, (2.0, 2.0, 4.0)
-"""Of the ratios. The part of a change that is random rightly falls with the root of the size. Depth also shrinks
-the initial residual stream by its root, and the norms magnify a change by as much."""
+"""The bounds on the three ratios. The random part of a change rightly falls with the square root of the size. A deeper
+model also starts with a smaller residual stream, so its norms magnify a change."""
 _STEPS, _TOKENS, _VOCABULARY, _MOST_EXPERTS = 3, 8, 256, 4
 _GENTLY = 0.01
-"""Of the rate, as in a warm-up: the norms would hide a large change."""
+"""The check uses this share of the learning rate, as in a warm-up, since the norms would hide a large change."""
 
 
 def check_level(config: Config, batch: Batch) -> Verdict:
-    """On small models of the same parts, on one device."""
+    """Compares a small, a wider and a deeper model that are built from the config's parts, on one device."""
     if config.model.base is None:
         return Verdict(None, "model.base is not set")
     mesh = build_mesh(MeshConfig(), jax.local_devices()[:1])
@@ -54,7 +54,8 @@ def check_level(config: Config, batch: Batch) -> Verdict:
     )
     if all(LEAST <= ratio <= most for ratio, most in zip(ratios, MOST, strict=True)):
         return Verdict(True, detail)
-    return Verdict(False, f"{detail}. So the rate will not transfer: does a part or an optimizer have its own scale?")
+    advice = "Does a part or an optimizer have its own scale?"
+    return Verdict(False, f"{detail}. So the learning rate will not transfer. {advice}")
 
 
 def _resized(config: Config, width: int, depth: int) -> Config:
@@ -65,7 +66,7 @@ def _resized(config: Config, width: int, depth: int) -> Config:
     keys |= {"vocab_size": _VOCABULARY, "compute_dtype": "float32", "fp8": "false", "dropout": 0}
     keys |= {"scan": "true", "attention": "reference", "remat": "none", "tie_embeddings": "false"}
     keys |= {key.removeprefix("model."): dim for key in model.split_dims}
-    if model.experts:  # All are active, or a token's move to another expert would drown the rest.
+    if model.experts:  # Every expert is active, since a change of routing would hide all other changes.
         count = min(model.experts.count, _MOST_EXPERTS)
         experts = {"count": count, "active": count, "groups": 1, "active_groups": 1, "shared_mlp_dim": "null"}
         experts |= {"mlp_dim": dim // 2, "dense_layers": min(model.leading_layers, 1)}
@@ -74,7 +75,7 @@ def _resized(config: Config, width: int, depth: int) -> Config:
         keys |= {"delta_net.key_heads": width, "delta_net.value_heads": width}
     overrides = [f"model.{key}={value}" for key, value in keys.items()]
     config = with_overrides(config, [*overrides, "mesh=null", "train.microbatches=1", "divergence=null"])
-    # The embedding and the norms move every size alike, which would hide a fault in the rest.
+    # Freeze the embedding and the norms. They change every size of model equally, which would hide a fault elsewhere.
     still = [
         path for path, w in stored_weights(config.model).items() if w.trained and not is_hidden(w) and path != "head"
     ]

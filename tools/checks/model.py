@@ -18,7 +18,7 @@ FITTED_SHARE = 0.1
 _WARMUP_STEPS = 10
 _LOG_EVERY = 100
 _DECODED_LENGTH = 16
-# Another shape may mean another kernel, which rounds differently. Within one shape the checks ask for equal bits.
+# Another shape may mean another kernel, which rounds differently. For one shape, the bits must be equal.
 _ROUNDING = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 3e-2}
 
 
@@ -79,7 +79,7 @@ def check_padding(subject: Subject, batch: Batch) -> Verdict:
     fp8 = subject.config.model.fp8
     if not abs(step.loss - mean) <= (_ROUNDING["bfloat16"] if fp8 else rounding):
         return Verdict(False, f"a padded step has the loss {step.loss:.4f}, but its valid tokens have {mean:.4f}")
-    # In fp8 the padding has a say in each tensor's scale, and so in what underflows.
+    # In fp8 the padding affects each tensor's scale, and so which values underflow.
     if not abs(step.loss - other.loss) <= (_ROUNDING["float32"] if fp8 else 0):
         return Verdict(False, f"changing the padding moved a step's loss from {step.loss:.7f} to {other.loss:.7f}")
     if not (step.skipped or other.skipped or math.isclose(step.grad_norm, other.grad_norm, rel_tol=0.01 * fp8)):
@@ -106,7 +106,7 @@ def check_decoding(subject: Subject, batch: Batch) -> Verdict:
 
 
 def check_fit(subject: Subject, batch: Batch, most_steps: int) -> Verdict:
-    """Train on one small batch, at the config's peak rate, until its loss has fallen to a tenth."""
+    """Overfit one small batch at the config's peak learning rate, until its loss has fallen to a tenth."""
     small, rate = _first_positions(batch, SMALL_LENGTH), subject.config.optimizer.lr
     first = loss = float(subject.step(small, lr=0).loss)
     for step in range(1, most_steps + 1):

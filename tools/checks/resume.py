@@ -53,5 +53,5 @@ def _first_difference(unbroken: Path, resumed: Path, stop: int) -> str | None:
 
 
 def _contents(stored: StoredStep) -> dict[str, object]:
-    """Each array was read back against its fingerprint when it was sealed. The configs differ in their folder."""
+    """Returns the fingerprints and checksums of a checkpoint, except the config's, which names the run folder."""
     return {**stored.arrays, **{name: digest for name, digest in stored.item_hashes.items() if name != "config"}}

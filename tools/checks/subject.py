@@ -1,4 +1,4 @@
-"""The user's model on the user's mesh, behind a few calls that take a small batch on the host."""
+"""Wraps the user's model and mesh in a few calls that take a small batch from the host, for the checks."""
 
 import math
 from functools import partial
@@ -27,9 +27,8 @@ class Subject:
         self.config, self._mesh, self._state = config, mesh, state
         self._rows = math.lcm(ROWS, batch_parts(mesh.shape) * passes(mesh.shape, config.train.microbatches))
         self._step = make_step(config, mesh)
-        if (
-            experts := config.model.experts
-        ):  # Or other tokens could push one into a later exchange, which is summed apart.
+        # Use one all-to-all. Otherwise other tokens could push a token into a later one, which rounds differently.
+        if experts := config.model.experts:
             config = with_overrides(config, [f"model.experts.exchange_capacity={experts.count}"])
         losses = partial(token_losses, config.model, mesh)
         self._losses = jax.jit(
@@ -41,7 +40,7 @@ class Subject:
         return np.asarray(self._losses(self._state.params, self._spread(batch)))
 
     def logits_both_ways(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of one document, in float32: from a full pass, and as `sample` gets them a token at a time."""
+        """Returns one document's float32 logits from a full pass, and from decoding a token at a time."""
         model = with_overrides(self.config, ["model.compute_dtype=float32", "model.attention=auto"]).model
         row, params, everywhere = tokens[None], self._state.params, NamedSharding(self._mesh, PartitionSpec())
         batch = Batch(row, row, np.arange(len(tokens), dtype=np.int32)[None], np.ones_like(row), row >= 0)

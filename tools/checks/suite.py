@@ -50,7 +50,7 @@ def run_checks(config: Config, peers: Peers, *, fit_steps: int, scratch: Path | 
 
 
 def _check_model(setup: JobSetup, fit_steps: int) -> dict[str, Verdict]:
-    """The state lives only in here, since the devices may have no room for two."""
+    """The model's state is freed on return, since the devices may have no room for the resume check's too."""
     config = with_overrides(setup.config, ["model.dropout=0"])
     subject, batch = Subject(config, setup.mesh, init_state(config, setup.mesh)), _first_rows(setup)
     checks: dict[str, Callable[[], Verdict]] = {

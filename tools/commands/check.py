@@ -1,4 +1,4 @@
-"""`longstride check`."""
+"""`longstride check`, which tests a config's model, data and checkpoints before a run."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,16 +18,24 @@ _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
 def check(
     config: ConfigArgument,
     overrides: OverridesArgument = None,
-    fit_steps: Annotated[int, typer.Option(min=1, metavar="N", help="The most steps for fitting one batch.")] = 1000,
+    fit_steps: Annotated[int, typer.Option(min=1, metavar="N", help="The step limit of the `fit` check.")] = 1000,
     scratch: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where three checkpoints may lie while the checks run.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where to write three temporary checkpoints. By default the system's temporary folder, or "
+            "with several processes the folder above run.dir.",
+        ),
     ] = None,
     as_json: JsonOption = False,
     report_file: HandBackOption = None,
     *,
     options: LaunchOptions,
 ) -> None:
-    """Test the model, the data and resuming, before a run. Exits 1 if a check fails. The run folder is not touched."""
+    """Test the model, the data and resuming before a run. Exits 1 if a check fails. The run folder is not touched.
+
+    The JSON output has `passed` and `checks.NAME.{passed,detail}`, where null means that a check does not apply.
+    """
     from longstride.tools.checks.config import beside_the_run, for_checking
     from longstride.trainer.distributed.peers import Peers
     from longstride.trainer.run.vocabulary import load_run_config
@@ -37,7 +45,7 @@ def check(
     def work(peers: Peers) -> dict[str, Any]:
         from longstride.tools.checks.suite import run_checks
 
-        # The sender removes the report's folder, even if the ranks are killed.
+        # The launching process removes the report's folder, even if the ranks are killed.
         return run_checks(loaded, peers, fit_steps=fit_steps, scratch=report_file.parent if report_file else scratch)
 
     with interruptible():

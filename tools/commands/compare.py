@@ -1,4 +1,4 @@
-"""`longstride compare`."""
+"""`longstride compare`, which shows how two checkpoints differ."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,11 +17,11 @@ _Checkpoint = Annotated[str, typer.Argument(help="A run folder, RUN@STEP, or a s
 def compare(
     a: _Checkpoint,
     b: _Checkpoint,
-    rtol: Annotated[float, typer.Option(min=0, help="Tolerance, relative to the larger of two values.")] = 0.0,
+    rtol: Annotated[float, typer.Option(min=0, help="Relative tolerance, as a share of the larger value.")] = 0.0,
     atol: Annotated[float, typer.Option(min=0, help="Absolute tolerance.")] = 0.0,
     json: JsonOption = False,
 ) -> None:
-    """Restore two checkpoints and compare them item by item. Exits 1 if they differ beyond the tolerances."""
+    """Compare two checkpoints, array by array and item by item. Exits 1 if they differ beyond the tolerances."""
     from longstride.trainer.checkpoint.format.records import DamageError
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.parallel.cpu_only import stay_on_cpu
@@ -62,7 +62,7 @@ def _print(comparison: "Comparison") -> None:
             ],
         )
     lists = [(f"In {part.name}:", part.values) for part in comparison.parts]
-    for title, values in (*lists, ("Without bearing on training:", comparison.incidental)):
+    for title, values in (*lists, ("Differences that do not affect training:", comparison.incidental)):
         if values:
             lines = [f"  {str(change)[:300]}" for change in values[:_VALUES_SHOWN]]
             more = [f"  and {len(values) - len(lines)} more (see --json)"] * (len(values) > len(lines))

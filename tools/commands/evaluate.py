@@ -1,4 +1,4 @@
-"""`longstride eval`."""
+"""`longstride eval`, which measures a checkpoint on validation sets and tasks."""
 
 from typing import Annotated, Any
 
@@ -19,18 +19,26 @@ from longstride.tools.launch.options import LaunchOptions, with_launch_options
 _FEWEST_DOCUMENTS = 20
 SetsOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=PATH", help="Evaluate on this in place of the run's sets. May be repeated."),
+    typer.Option(
+        "--set",
+        metavar="NAME=PATH",
+        help="A validation set, which is read whole. Replaces the run's sets and tasks. May be repeated.",
+    ),
 ]
 TasksOption = Annotated[
     list[str] | None,
-    typer.Option("--task", metavar="NAME=PATH", help="Score this file or folder in place of the run's sets and tasks."),
+    typer.Option(
+        "--task",
+        metavar="NAME=PATH",
+        help="A task's file or folder. Replaces the run's sets and tasks. May be repeated.",
+    ),
 ]
 AgainstOption = Annotated[
     str | None,
     typer.Option(
         metavar="CKPT",
-        help="Give the difference from this model, and its standard error. For the output of --json, say only "
-        "whether the two compare.",
+        help="Also evaluate this checkpoint, and print the difference in loss with its standard error. Given a saved "
+        "output of eval --json instead, only report whether the two results are comparable.",
     ),
 ]
 
@@ -49,7 +57,13 @@ def evaluate(
     *,
     options: LaunchOptions,
 ) -> None:
-    """Measure a checkpoint's loss on each validation set and its accuracy on each task. The run is only read."""
+    """Measure a checkpoint's loss on each validation set and its accuracy on each task. The run is only read.
+
+    The model, packing, sets and tasks come from the checkpoint, and overrides may change them. Any devices will do, and
+    the training corpus is not needed. With launch options, the evaluation must end within `launch.deadlines.start`. The
+    JSON output is like a line of eval.jsonl. With --against it also has `paired.{difference,standard_error,documents}`
+    and the same under `paired.sets.NAME`, or a reason in `not_paired`.
+    """
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.config.loader import load_config
     from longstride.trainer.distributed.peers import Peers
@@ -100,7 +114,7 @@ def _print(record: dict[str, Any], reference: str) -> None:
     if paired := record.get("paired"):
         rows = [(name, *_difference(each)) for name, each in (*paired["sets"].items(), ("overall", paired))]
         columns = ("Set", "Difference", "Standard error", "Documents", "Verdict")
-        print_table(columns, rows, title=f"\nThis loss less that of {paired['against']}")
+        print_table(columns, rows, title=f"\nThis loss minus that of {paired['against']}")
     if "not_paired" in record:
         print(printable(f"No paired difference. {record['not_paired']}"))
     for reason in record["not_comparable"]:

@@ -1,4 +1,4 @@
-"""`longstride forecast`."""
+"""`longstride forecast`, which extrapolates from small runs to a large one."""
 
 import shlex
 from collections.abc import Iterator
@@ -15,28 +15,34 @@ from longstride.tools.console import JsonOption, OverridesArgument, app, print_j
 @app.command()
 def forecast(
     source: Annotated[
-        Path, typer.Argument(metavar="DIR_OR_CSV", help="A sweep, or a table with parameters, tokens and loss.")
+        Path, typer.Argument(metavar="DIR_OR_CSV", help="A sweep's folder, or a CSV file with one run in each row.")
     ],
     overrides: OverridesArgument = None,
-    parameters: Annotated[str | None, typer.Option(metavar="N", help="The target's size, like 8B.")] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="D", help="Its length, like 2T.")] = None,
+    parameters: Annotated[str | None, typer.Option(metavar="N", help="The target's parameter count, like 8B.")] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="D", help="The target's training tokens, like 2T.")] = None,
     flops: Annotated[
-        float | None, typer.Option(metavar="C", help="A budget, like 1e23. Alone, it chooses the target.")
+        float | None, typer.Option(metavar="C", help="A compute budget, like 1e23. Alone, it sets an optimal target.")
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option("--for", metavar="CONFIG", help="Take the target from this, and record the forecast in its run."),
+        typer.Option(
+            "--for", metavar="CONFIG", help="The target's config. Its run folder gets a copy of the forecast."
+        ),
     ] = None,
-    mixture: Annotated[bool, typer.Option("--mixture", help="Propose the sources' weights instead.")] = False,
+    mixture: Annotated[bool, typer.Option("--mixture", help="Propose a data mixture, not a loss.")] = False,
     sets: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set", metavar="NAME[=WEIGHT]", help="A validation set that the mixture is for. By default all."
-        ),
+        typer.Option("--set", metavar="NAME[=WEIGHT]", help="A set that --mixture is for; by default all. Repeatable."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit the loss of small runs, and forecast a large one: its loss, its best size, rate and batch, or its mixture."""
+    """Fit a scaling law to small runs, and forecast a large run's loss, best size, learning rate and batch size.
+
+    A CSV file is UTF-8, of up to 4 MB. Its columns are `parameters`, `tokens`, `loss` (`nan` if the run diverged), and
+    optionally `lr` and `batch_size`. For --mixture they are `weight.SOURCE` and `loss.SET`. The JSON output has `law`,
+    `loss`, `interval`, `back_tests`, `best_size`, `best_lr`, `best_batch_size` and `sources`; with --mixture it has
+    `mixture` and `sources`.
+    """
     from longstride.tools.sweep.forecast import forecast_loss, forecast_mixture
     from longstride.tools.sweep.planning import Planner
     from longstride.tools.sweep.promised import record_forecast
@@ -45,7 +51,7 @@ def forecast(
 
     size, length, sources, run_dir = _count("--parameters", parameters), _count("--tokens", tokens), None, None
     for is_wrong, problem in (
-        (overrides and not target, "KEY=VALUE overrides the config of --for."),
+        (overrides and not target, "KEY=VALUE overrides the config of --for, and applies only with that flag."),
         (target and (size or length), "--for takes the parameters and tokens from its config. Override those there."),
         (sets and not mixture, "--set applies only with --mixture."),
         (mixture and (size or flops), "A mixture is proposed for a length alone. Give --tokens or --for."),
@@ -75,9 +81,8 @@ def forecast(
 
 def _count(flag: str, text: str | None) -> int | None:
     try:
-        if (
-            count := None if text is None else parse_count(text.lower().removesuffix("tokens"))
-        ) is None or count >= 1e3:
+        count = None if text is None else parse_count(text.lower().removesuffix("tokens"))
+        if count is None or count >= 1e3:
             return count
     except ValueError as error:
         raise InputError(f"{flag}: {error}.") from None
@@ -99,9 +104,9 @@ def _loss(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for test in report["back_tests"]:
         yield "back-test", "{runs} runs miss the largest, {reach:.1f} times beyond them, by {error:+.2%}".format(**test)
     yield "best size", f"for {best['flops']:.3g} FLOP, {run(best)}, with a loss of {best['loss']:.4f}"
-    for label, found in (("best rate", report["best_lr"]), ("best batch", report["best_batch_size"])):
+    for label, found in (("best learning rate", report["best_lr"]), ("best batch size", report["best_batch_size"])):
         if found and found["value"] is None:
-            yield label, "unknown: the best that was tried is always the lowest or the highest. Try beyond it"
+            yield label, "unknown: the best value is always the lowest or the highest that was tried. Widen the range"
         elif found:
             trend = ", ".join(
                 f"{name} not varied" if power is None else f"as {name}^{power:.2f}"

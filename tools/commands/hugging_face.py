@@ -23,17 +23,23 @@ class Dtype(StrEnum):
 def export(
     checkpoint: CheckpointArgument,
     out: OutOption,
-    dtype: Annotated[Dtype | None, typer.Option(help="By default float32, or the type that an import had.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="By default float32, or an import's own dtype.")] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="T", help="A tokenizer.json or a hub name, if the checkpoint holds none.")
+        str | None, typer.Option(metavar="T", help="A tokenizer's file, folder or hub name, if CKPT holds none.")
     ] = None,
     max_length: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The context to declare. By default the longest known.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="The value of max_position_embeddings. By default the longest context that the weights have had. "
+            "With YaRN it must be factor times original_length.",
+        ),
     ] = None,
     bos: Annotated[bool | None, typer.Option(help="Whether the tokenizer adds BOS. By default as in training.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a checkpoint's weights, config and tokenizer as a folder that transformers loads."""
+    """Write a checkpoint's weights, config and tokenizer as a Hugging Face model, which transformers loads."""
     from longstride.data.base.units import format_bytes, format_count
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.parallel.allocator import return_freed_memory
@@ -61,7 +67,7 @@ def import_(
     revision: Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the hub.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a Hugging Face model into a weights-only checkpoint, to evaluate or to go on training."""
+    """Turn a Hugging Face model into a weights-only checkpoint, to evaluate or to continue training."""
     from longstride.data.base.units import format_count
     from longstride.trainer.parallel.allocator import return_freed_memory
     from longstride.trainer.parallel.cpu_only import stay_on_cpu

@@ -1,4 +1,4 @@
-"""`longstride report`."""
+"""`longstride report`, which draws runs or a sweep as an HTML page."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -16,14 +16,17 @@ class Axis(StrEnum):
 
 @app.command()
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, laid over each other; or a sweep.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Up to 30 run folders, or one sweep's folder.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default RUN/report.html, or report.html for several runs.")
     ] = None,
     by: Annotated[Axis, typer.Option(help="What the charts' horizontal axis counts.")] = Axis.TOKENS,
     as_json: JsonOption = False,
 ) -> None:
-    """Write one self-contained HTML page: losses and their spikes, mixture, timeline, and where the time went."""
+    """Write one self-contained HTML page with losses, loss spikes, the data mixture, failures and goodput.
+
+    It is safe while a job is running. An earlier report is replaced, but no other file is.
+    """
     from longstride.tools.report.history import read_histories
     from longstride.tools.report.learning import not_comparable
     from longstride.tools.report.page import headline, render, write_page

@@ -1,4 +1,4 @@
-"""`longstride sample`."""
+"""`longstride sample`, which generates text from a checkpoint."""
 
 import itertools
 import math
@@ -18,14 +18,18 @@ def sample(
     overrides: OverridesArgument = None,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     tokens: Annotated[
-        int, typer.Option(min=1, max=MAX_TOKENS, metavar="N", help="Stop after so many, or at EOS.")
+        int, typer.Option(min=1, max=MAX_TOKENS, metavar="N", help="Stop after this many new tokens, or at EOS.")
     ] = 64,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    temperature: Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 is greedy decoding.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
-    named: Annotated[str | None, typer.Option("--tokenizer", help="For a checkpoint that holds none.")] = None,
+    named: Annotated[str | None, typer.Option("--tokenizer", help="A tokenizer, if CKPT holds none.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Continue a text with a checkpoint's model."""
+    """Generate a continuation of a prompt with a checkpoint's model.
+
+    It computes in float32 unless `model.compute_dtype` is overridden. The JSON output has `text`, `completion`,
+    `prompt_ids` and `ids`.
+    """
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.distributed.join import joined
     from longstride.trainer.evaluation.request import sampling_config
@@ -40,7 +44,8 @@ def sample(
     stored = locate(checkpoint)
     config = sampling_config(stored, overrides or ())
     if (named and stored_tokenizer(stored)) or (tokenizer := trained_tokenizer(stored, named)) is None:
-        raise InputError(f"{stored.location} holds {'its own' if named else 'no'} tokenizer. See --tokenizer.")
+        problem = "its own tokenizer. Leave out --tokenizer" if named else "no tokenizer. Name one with --tokenizer"
+        raise InputError(f"{stored.location} holds {problem}.")
     tokenizer.bos_id = tokenizer.bos_id if tokenizer.wants_bos else None
     stops = {tokenizer.eos_id, *other_stops(stored, tokenizer)}
     if not math.isfinite(temperature) or prompt.encode(errors="replace").decode() != prompt:

@@ -1,4 +1,4 @@
-"""`longstride sweep`."""
+"""`longstride sweep`, which trains a run for each point of a grid."""
 
 import contextlib
 import logging
@@ -33,18 +33,25 @@ def sweep(
         list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. May be repeated, for a grid.")
     ] = None,
     variants: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="YAML with each variant's overrides under its name.")
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of named sets of keys that change together.")
     ] = None,
     mixtures: Annotated[
-        int | None, typer.Option(min=1, max=2000, metavar="N", help="Draw this many mixtures of the sources.")
+        int | None, typer.Option(min=1, max=2000, metavar="N", help="Try this many random data mixtures.")
     ] = None,
-    parallel: Annotated[int, typer.Option(min=1, max=2000, metavar="N", help="Trials at a time.")] = 1,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Give the trials and their cost, and stop.")] = False,
+    parallel: Annotated[int, typer.Option(min=1, max=2000, metavar="N", help="How many trials run at once.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials and their FLOPs, and stop.")] = False,
     as_json: JsonOption = False,
     *,
     options: LaunchOptions,
 ) -> None:
-    """Train a run for each combination of settings. The same command goes on after a kill, or with a longer list."""
+    """Train one run, called a trial, for each combination of settings. Repeat the command to resume or extend it.
+
+    A sweep has up to 2,000 trials, each with its output in `DIR/NAME.log`. Parallel trials divide this machine's GPUs,
+    or the --hosts, equally. Under a scheduler each trial is a job; with --kubernetes, run the sweep where the volume is
+    mounted at the same path. After Ctrl-C, trials on this machine save and stop, and a scheduler's jobs go on. The JSON
+    output has `runs[].{dir,name,overrides,parameters,tokens,flops,state,loss}`, `best`, `flops_to_run` and
+    `not_comparable`.
+    """
     from longstride.data.base.lock import try_lock
     from longstride.tools.sweep import grid, running, trials
     from longstride.tools.sweep.planning import Planner

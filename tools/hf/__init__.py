@@ -1,1 +1,1 @@
-"""To and from Hugging Face's format."""
+"""Exports checkpoints to Hugging Face's format, and imports models from it."""

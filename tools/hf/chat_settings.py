@@ -1,4 +1,4 @@
-"""A model's chat template, generation settings and roles of special tokens, as far as they are safe to pass on."""
+"""Carries a model's chat template, generation settings and special tokens' roles from import to export."""
 
 import re
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ _LISTED, _NAMED = "additional_special_tokens", "extra_special_tokens"
 
 
 def generation_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Only known numbers and flags, since other keys could make transformers load or run something."""
+    """Keeps only known numbers and flags, since other keys could make transformers load or run something."""
     known = {key: values[key] for key in _GENERATION_KEYS if key in values}
     return {key: value for key, value in known.items() if isinstance(value, int | float) or listed_ids(value) == value}
 
 
 def token_roles(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Only added tokens: transformers would add any other, or cut it out of texts."""
+    """Keeps only roles of added tokens. transformers would add any other token, and so tokenize differently."""
     added = set(tokenizer.added_tokens.values() if isinstance(tokenizer, HuggingFaceTokenizer) else ())
 
     def among(tokens: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -41,7 +41,7 @@ def token_roles(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, 
 
 
 def templates_in(settings: Mapping[str, Any]) -> str | list[dict[str, str]] | None:
-    """The one template of a tokenizer_config.json, or all of its named ones."""
+    """Returns the chat template of a tokenizer_config.json, or the list of its named templates."""
     if isinstance(stated := settings.get("chat_template"), list):
         pairs = ((each.get("name"), each.get("template")) for each in stated if isinstance(each, dict))
         return [
@@ -53,9 +53,10 @@ def templates_in(settings: Mapping[str, Any]) -> str | list[dict[str, str]] | No
 def kept_settings(
     known: Mapping[str, Any], tokenizer: Tokenizer, *, keeps_eos: bool = False, trained: Chat | None = None
 ) -> dict[str, Any]:
-    """For tokenizer_config.json: what is `known` of an imported model, with any template that it was `trained` on.
+    """Returns the special tokens' roles and the chat template for tokenizer_config.json.
 
-    The tokenizer's own BOS and EOS take those roles. A template that names one goes on printing the token that it did.
+    They come from the imported model (`known`), but a template that the run was `trained` on wins. If training gave the
+    role of BOS or EOS to another token, a line at the top of the template makes it still print the old one.
     """
     roles = token_roles(known.get("token_roles", {}), tokenizer)
     own = {"bos_token": tokenizer.bos_id, "eos_token": None if keeps_eos and "eos_token" in roles else tokenizer.eos_id}

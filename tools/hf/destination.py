@@ -1,4 +1,4 @@
-"""Where `export` and `import` may write."""
+"""Checks the folder that `export` or `import` will write to."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from longstride.data.base.units import format_bytes
 
 
 def check_destination(out: Path, size: int) -> None:
-    """Refuse, before any work is done, a place that holds something, cannot be written or lacks the room."""
+    """Refuses a folder that is not empty, cannot be written or lacks the space, before any work is done."""
     try:
         nearest = nearest_existing(out)
         if not nearest.is_dir():

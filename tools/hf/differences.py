@@ -1,4 +1,4 @@
-"""Whether two configs compute the same function of the same weights, however they spell it."""
+"""Decides whether two model configs compute the same function of the same weights, however they are written."""
 
 import json
 from itertools import chain
@@ -24,11 +24,11 @@ _DECIDED_BY = {
     "experts.shared": ("experts.shared_mlp_dim",),
     "experts.groups": ("experts.active_groups",),
 }
-"""The keys of `_function` that take further keys of the config into account."""
+"""For some keys of `_function`, the other config keys that their values depend on."""
 
 
 def differences(ours: ModelConfig, theirs: ModelConfig, model_type: str) -> list[str]:
-    """Our settings for which `theirs`, which is of that family, computes something else."""
+    """Lists the settings of `ours` that `theirs`, a model of the family `model_type`, does not reproduce."""
     family, mine, other = FAMILIES[model_type], _function(ours), _function(theirs)
     found = {
         key for key, value in mine.items() if value != other.get(key) and (value or key not in family.makes_up_for)
@@ -54,7 +54,7 @@ def differences(ours: ModelConfig, theirs: ModelConfig, model_type: str) -> list
 
 
 def _function(model: ModelConfig) -> dict[str, Any]:
-    """By dotted key, with what differs between layers as a list."""
+    """Describes what the model computes, by dotted key. A setting that differs between layers is a list."""
     kinds, experts, scaling = layer_kinds(model), model.experts, written_scaling(model.rope_scaling)
     layers = [stack_model(model, kind.stack) for kind in kinds]
     attending = [kind for kind, layer in zip(kinds, layers, strict=True) if not is_linear(layer)]
@@ -80,7 +80,7 @@ def _function(model: ModelConfig) -> dict[str, Any]:
 
 
 def _flat(model: ModelConfig) -> dict[str, Any]:
-    """Its architecture, by the keys that a user would set."""
+    """Returns the model's architecture under the dotted keys that a user would set."""
     flat: dict[str, Any] = {}
     for key, value in model.architecture().items():
         flat |= {f"{key}.{inner}": each for inner, each in value.items()} if isinstance(value, dict) else {key: value}

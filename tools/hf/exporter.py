@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that transformers loads, a tensor at a time."""
+"""Exports a checkpoint as a folder that transformers loads, with one tensor in memory at a time."""
 
 import contextlib
 import json
@@ -48,7 +48,7 @@ def export_model(
     max_length: int | None = None,
     bos: bool | None = None,
 ) -> dict[str, Any]:
-    """By default nothing is rounded: the tensors are float32, or for an imported model of the type that they had."""
+    """Writes the export. By default nothing is rounded: tensors are float32, or in an imported model's own dtype."""
     model = validate(ModelConfig, stored.item("config")["model"], stored.location)
     if max_length and (needed := yarn_length(model)) not in (None, max_length):
         raise InputError(
@@ -112,7 +112,7 @@ def plan_files(groups: Sequence[Sequence[Tensor]], width: int) -> dict[str, list
 
 
 class _CheckedReader:
-    """Takes the fingerprint of each piece as it is read, so that what is checked is what was exported."""
+    """Fingerprints each piece as it is read, so that the values that are verified are those that were exported."""
 
     def __init__(self, stored: StoredStep, folded: dict[str, Fold]) -> None:
         self.pieces, self._folded = PieceReader(stored), folded
@@ -138,7 +138,7 @@ class _CheckedReader:
 
 
 def _max_length(stored: StoredStep, model: ModelConfig) -> int:
-    """Going on with short rows does not take a model's longer context away."""
+    """The longest context that the weights were ever trained on. Later training on short rows does not lower it."""
     lengths = [context_length(stored)]
     if model.init_from and CONTEXT_ITEM not in stored.item_hashes:
         try:
@@ -152,7 +152,7 @@ def _max_length(stored: StoredStep, model: ModelConfig) -> int:
 def _descriptions(
     settings: dict[str, Any], generation: dict[str, Any], files: dict[str, list[Tensor]], width: int
 ) -> dict[str, bytes]:
-    """config.json comes last: without it nothing loads, so an export that was killed cannot pass for a whole one."""
+    """Returns the JSON files. config.json comes last, so that an export that was killed does not load."""
     places = {tensor.name: name for name, tensors in files.items() for tensor in tensors}
     size = sum((4 if t.is_state else width) * math.prod(t.shape) for tensors in files.values() for t in tensors)
     index = {INDEX_FILE: {"metadata": {"total_size": size}, "weight_map": places}} if len(files) > 1 else {}

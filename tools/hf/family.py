@@ -1,4 +1,4 @@
-"""How a family of transformers' models says what sets it apart from Llama."""
+"""`Family` describes how one `model_type` of transformers differs from Llama, for both export and import."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,21 +10,21 @@ Settings = Mapping[str, Any]
 """A config.json."""
 OfLayer = Callable[[Settings, int], Any]
 Only = Mapping[str, tuple[tuple[Any, ...], str] | None]
-"""For keys of a config.json, the values that Longstride can compute, and what it does in place of any other."""
+"""For each restricted key of a config.json: the supported values, and the reason given for refusing others."""
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 class Joined(NamedTuple):
-    """A layer's tensor that holds these of our weights, side by side along their last axis."""
+    """A tensor of transformers that holds these weights of one of our layers, joined along their last axis."""
 
     paths: tuple[str, ...]
     groups: int = 1
-    """They take turns this many times, as when each head has its queries and then its gates."""
+    """The weights are interleaved in this many groups, as when each head has its queries and then its gates."""
     factor: float = 1
-    """transformers' values over ours. A power of two, so that nothing is rounded."""
+    """An export multiplies our values by this. It is a power of two, so nothing is rounded."""
     is_convolution: bool = False
-    """Then the tensor is [channels, 1, taps]."""
+    """If true, the tensor's shape is [channels, 1, taps]."""
 
 
 class Zeros(NamedTuple):
@@ -34,7 +34,7 @@ class Zeros(NamedTuple):
 
 
 class MtpNames(NamedTuple):
-    """Of a module of multi-token prediction. `{}` is its layer's number. Without that there is room for one module."""
+    """The tensor names of an MTP module. `{}` is its layer's number; without `{}`, only one module fits."""
 
     depth_key: str
     layer: str
@@ -50,49 +50,49 @@ Layout = dict[str, Joined | Zeros]
 class Family(NamedTuple):
     class_name: str
     defaults: Settings
-    """What transformers assumes where a config.json is silent."""
+    """The values that transformers uses for keys that a config.json leaves out."""
     model: Settings = {}
-    """Keys of `model:` that all of the family have."""
+    """The settings of `model:` that every model of the family has."""
     keys: Mapping[str, str] = {}
-    """Its names for further keys of `model:`, such as `experts.count`."""
+    """Maps further keys of `model:`, such as `experts.count`, to their names in config.json."""
     read: Callable[[Settings], Settings] = lambda _: {}
-    """Keys of `model:` that have to be worked out. They may be dotted."""
+    """Computes from a config.json the keys of `model:` that need more than renaming. They may be dotted."""
     write: Callable[[ModelConfig], Settings] = lambda _: {}
-    """The other way round."""
+    """Computes from the model the keys of config.json that need more than renaming."""
     only: Only = {}
-    """Beyond what holds for all families. None lifts one of those limits, as does a key in `defaults`."""
+    """Restrictions beyond those of all families. None, or an entry in `defaults`, lifts one of the common ones."""
     is_local: OfLayer | None = None
-    """Whether a layer has the sliding window. Where `defaults` has `layer_types`, that can say otherwise."""
+    """Whether a layer has the sliding window. If `defaults` has `layer_types`, a stated list of them wins."""
     is_linear: OfLayer | None = None
-    """The same for a Gated DeltaNet."""
+    """Whether a layer is a Gated DeltaNet. A stated list of `layer_types` wins here too."""
     is_dense: OfLayer | None = None
-    """Whether a layer of a mixture has a plain MLP."""
+    """Whether a layer of an MoE model has a dense MLP."""
     local_theta: str | None = None
-    """The key that gives local layers a RoPE of their own."""
+    """The key of config.json that holds the RoPE theta of the sliding-window layers."""
     names: Mapping[str, str] = {}
-    """Its words in the names of tensors, for those of our parts."""
+    """Replacements that turn the usual tensor names, which our parts declare, into this family's."""
     layout: Callable[[ModelConfig], Layout] = lambda _: {}
-    """Given a layer's config, the tensors that are not one weight under its `hf_name`, by their names in the layer.
-    If several hold the same weight, an export writes the first and an import takes whichever it finds."""
+    """Given a layer's config, returns the tensors that are not simply one weight under its `hf_name`. If several hold
+    the same weight, an export writes the first, and an import takes whichever it finds."""
     concatenates: Mapping[str, tuple[str, ...]] = {}
-    """By the ends of their names, tensors that transformers puts together from others, wherever those were cut."""
+    """Tensors that transformers concatenates from others as it loads them, by the endings of their names."""
     makes_up_for: tuple[str, ...] = ()
-    """Keys of `model:` that the family has and an exported model may lack, since `layout` makes up for it."""
+    """Features of the family that an exported model may lack, because `layout` writes neutral weights for them."""
     mtp: MtpNames | None = None
     has_balancing_bias: bool = False
     keeps_experts_fused: bool = False
-    """Otherwise they are exported apart, and imported either way."""
+    """If false, each expert is exported as separate tensors, and both layouts are imported."""
     heads_divide_dim: bool = False
-    """Its class insists on that."""
+    """Whether the family's class in transformers requires `dim` to be a multiple of `heads`."""
     other_types: tuple[str, ...] = ()
-    """Further `model_type`s that are imported as this one. If they have a `text_config`, that is the model."""
+    """Other `model_type`s that are imported as this family. If one has a `text_config`, that is what is imported."""
 
     @property
     def has_experts(self) -> bool:
         return "experts.count" in self.keys
 
     def has_room_for_mtp(self, model: ModelConfig) -> bool:
-        """Its modules have attention, and experts if the family does. Ours are like the model's last layer."""
+        """Our MTP modules are like the last layer. A family's have attention, and have experts if it is an MoE."""
         last = stack_model(model, layer_kinds(model)[-1].stack)
         is_usual = not is_linear(last) and bool(last.experts) == self.has_experts
         return bool(self.mtp and is_usual and ("{}" in self.mtp.layer or model.mtp_depth < 2))

@@ -1,4 +1,4 @@
-"""From a model in Hugging Face's format to a checkpoint that holds only weights, a tensor at a time."""
+"""Imports a Hugging Face model as a weights-only checkpoint, with one tensor in memory at a time."""
 
 import logging
 import re
@@ -35,17 +35,17 @@ log = logging.getLogger(__name__)
 
 CONTINUE_FILE = "continue.yaml"
 _CONTINUE_HEADER = (
-    "# Goes on training these weights. Extend it, and give it sources written with the tokenizer beside it.\n"
+    "# Continues training these weights. Extend this file, and add sources prepared with this folder's tokenizer.\n"
 )
 _DERIVED = ".rotary_emb.inv_freq"  # Early Llama files store these frequencies, which follow from the config.
 _OWN_TO_MTP = re.compile(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|shared_head)\.")
-_SHARED_WITH_MTP = (".embed_tokens.weight", ".shared_head.head.weight")  # Copies of the model's two tables.
+_SHARED_WITH_MTP = (".embed_tokens.weight", ".shared_head.head.weight")  # Copies of the embedding and the head.
 _MOST_PROBLEMS = 4
-"""Of each kind."""
+"""An error lists at most this many problems of each kind."""
 
 
 def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[str, Any]:
-    """Beside the checkpoint go the tokenizer, and a config that starts a run from it."""
+    """Writes the checkpoint, the tokenizer, and a config that starts a run from the checkpoint."""
     check_destination(out, 0)
     files = ModelFiles(name, revision)
     if (stated := files.read_json(CONFIG_FILE)) is None:
@@ -84,7 +84,7 @@ def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[s
     if tokenizer:
         tokenizer.file_content, origin["adds_bos"] = texts[TOKENIZER_FILE], tokenizer.wants_bos
     architecture = model.architecture()
-    if model.experts and family.has_balancing_bias:  # Training goes on moving the bias, with no balancing loss.
+    if model.experts and family.has_balancing_bias:  # Training keeps updating the bias, with no balancing loss.
         architecture["experts"]["balance"] = "bias"
     items = {"config": {"model": architecture}, "origin": origin, "tokenizer": tokenizer and tokenizer_item(tokenizer)}
     out = Path(write_in_pieces(out, stored_shapes(model), _pieces(model, tensors, weights), items).location)
@@ -103,9 +103,9 @@ def import_model(name: str, out: Path, *, revision: str | None = None) -> dict[s
 
 
 def _with_mtp(name: str, model: ModelConfig, family: Family, weights: Weights) -> ModelConfig:
-    """With the modules of multi-token prediction that the files hold. A config.json may name some that they lack.
+    """Adds to the model the MTP modules that the files hold. A config.json may name modules that they lack.
 
-    If they are not what Longstride would train, they are taken out of `weights`: the logits do not depend on them.
+    Modules that do not match Longstride's are dropped from `weights` with a warning. The logits do not depend on them.
     """
     numbers = range(model.layers, model.layers + (8 if family.mtp and "{}" in family.mtp.layer else 0))
     found = {own[1] for own in map(_OWN_TO_MTP.match, weights.places) if own}
@@ -145,13 +145,13 @@ def _problems(tensors: Sequence[Tensor], found: Mapping[str, Place]) -> list[str
 
 
 def _is_copy(head: Place, table: Tensor, embedding: Place) -> bool:
-    """Some tied models store their one table twice."""
+    """Some models with tied embeddings store the same matrix under both names."""
     same = (np.array_equal(head.read(rows), embedding.read(rows)) for rows in table.blocks())
     return bool(head.exact_dtype) and head.shape == table.shape and all(same)
 
 
 def _pieces(model: ModelConfig, tensors: Sequence[Tensor], weights: Weights) -> Pieces:
-    """Of the stored arrays. State that transformers does not have starts as in a new model."""
+    """Yields the pieces of the checkpoint's arrays. State that transformers lacks starts as in a new model."""
     for tensor in tensors:
         for rows in tensor.blocks() if tensor.arrays else ():
             values = weights.places[tensor.name].read(rows)

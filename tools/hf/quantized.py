@@ -1,4 +1,4 @@
-"""Weights that were released in block fp8 or in mxfp4, as float32."""
+"""Reads the tensors of a model, and dequantizes those in block-scaled fp8 or in mxfp4 to float32."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,9 +23,9 @@ class Place(NamedTuple):
     block: tuple[int, ...] = ()
     """In fp8, the shape that shares one scale."""
     part: tuple[int, slice] | None = None
-    """If it is only these rows of one expert of what is stored."""
+    """Set if the tensor is a slice of a fused one: the expert's number, and the rows within that expert."""
     rest: tuple["Place", ...] = ()
-    """Where its further rows are."""
+    """Set if the tensor is a concatenation: the places of its other rows."""
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
         if self.rest:
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 
 
 def with_scales(stored: Sequence[Stored], quantization: Settings) -> Iterator[Place]:
-    """Pairs each quantized tensor with its scales. One that has none is left as it is, to be refused for its type."""
+    """Pairs each quantized tensor with its scales. One without scales is left to be refused for its dtype."""
     by_name, method = {each.name: each for each in stored}, quantization.get("quant_method")
     places, used = [], set()
     for each in stored:

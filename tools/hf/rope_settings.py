@@ -1,4 +1,4 @@
-"""RoPE in a config.json, in the spellings of transformers 4 and 5."""
+"""Reads and writes the RoPE settings of a config.json, in the formats of transformers 4 and 5."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _THEIRS = {"original_length": "original_max_position_embeddings"}
 
 
 def stated_ropes(settings: Settings) -> tuple[Settings, Settings] | None:
-    """Those of global and of local layers. None if they are not groups of keys."""
+    """Returns the RoPE settings of the global and the sliding-window layers, or None if they are malformed."""
     old, new = (settings.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
     by_type = [new.get(kind) or {} for kind in (FULL, SLIDING)] if isinstance(new, dict) else []
     if not all(isinstance(each, dict) for each in (old, new, *by_type)):
@@ -36,7 +36,7 @@ def rope_type(rope: Settings) -> Any:
 
 
 def read_scaling(rope: Settings, max_length: int) -> dict[str, Any] | None:
-    """`model.rope_scaling`."""
+    """Returns the value of `model.rope_scaling`."""
     if (kind := rope_type(rope)) == "default":
         return None
     given = {key: rope.get(_THEIRS.get(key, key)) for key in SCALING_KEYS[kind]}

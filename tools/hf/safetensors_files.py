@@ -1,7 +1,7 @@
-"""safetensors files, read and written a block of rows at a time.
+"""Reads and writes safetensors files a block of rows at a time.
 
-The library checks each file. It does not move the data: for NumPy it has no fp8, it parses the header again at each
-opening, and it writes only what is all in memory.
+The safetensors library only validates each file. It does not move the data, because it has no fp8 for NumPy, parses the
+header again at each opening, and can write only tensors that are all in memory.
 """
 
 import json
@@ -17,7 +17,7 @@ from longstride.data.base.errors import InputError, import_extra
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 MAX_HEADER_BYTES = 32 << 20
-"""Of all of a model's files together."""
+"""The limit for the headers of all of a model's files together."""
 MAX_TENSORS = 200_000
 """Each expert's matrices count, fused or not. Kimi K2 has 140,000, its scales included."""
 _READABLE = DTYPES | {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu", "U8": "uint8"}
@@ -50,7 +50,7 @@ def check_count(tensors: int, where: object) -> None:
 
 
 def read_headers(paths: Sequence[Path]) -> list[Stored]:
-    """The limits are applied before a header is parsed, and before the next one is."""
+    """Lists the tensors in these files. The limits are checked before each header is parsed."""
     safetensors, found, total = import_extra("safetensors", "hf"), list[Stored](), 0
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""A model in Hugging Face's format, in a folder or on the hub. Nothing in it is ever run or unpickled."""
+"""Reads a Hugging Face model from a folder or from the hub. Nothing in it is ever run or unpickled."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 class ModelFiles:
-    """From the hub each file is fetched when it is asked for, so a model that is refused costs only its config."""
+    """Finds a model's files. Each is downloaded only when it is needed, so a config is refused before any weights."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, self.folder = name, revision, Path(name).expanduser()
@@ -91,7 +91,7 @@ class Weights:
                 self._concatenate(start + joined, [start + end for end in ends])
 
     def _concatenate(self, whole: str, names: Sequence[str]) -> None:
-        """Tensors that do not fit together are left, to be refused by name."""
+        """Tensors whose shapes or dtypes do not fit together are left as they are, and the importer refuses them."""
         parts = [place for name in names if (place := self.places.get(name)) and place.shape]
         is_alike = len({(part.shape[1:], part.exact_dtype) for part in parts}) == 1
         if is_alike and len(parts) == len(names) and whole not in self.places:
@@ -101,7 +101,7 @@ class Weights:
 
 
 def _unwrapped(names: Sequence[str]) -> list[str]:
-    """A model that was saved inside another module, such as DDP's, has its prefix. A bare decoder lacks `model.`."""
+    """Removes the prefixes of wrappers such as DDP, and adds `model.` to the names of a bare decoder."""
     names = [_WRAPPERS.sub("", name) for name in names]
     if len(found := list(filter(None, map(_LAST_NORM.fullmatch, names)))) != 1:
         return names
@@ -111,7 +111,7 @@ def _unwrapped(names: Sequence[str]) -> list[str]:
 
 
 def _experts_apart(name: str, place: Place) -> Iterator[tuple[str, Place]]:
-    """transformers 5 holds a layer's experts in two tensors. In each expert's `gate_up_proj` the gate comes first."""
+    """Splits the two tensors in which transformers 5 fuses a layer's experts. The gate comes before `up`."""
     if not (fused := _FUSED.fullmatch(name)) or len(place.shape) != 3:
         yield name, place
         return

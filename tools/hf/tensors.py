@@ -1,4 +1,4 @@
-"""Which parts of which stored arrays each of transformers' tensors holds."""
+"""Maps each tensor of a transformers model to the parts of the checkpoint's arrays that it holds."""
 
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -17,24 +17,24 @@ from longstride.trainer.model.weight import Weight
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 BLOCK_VALUES = 4 << 20
-"""A table, and a tensor that holds all of a layer's experts, are moved in blocks of rows of about this size."""
+"""The embedding, the output layer and fused experts are copied in blocks of about this many values."""
 
 
 class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    """As transformers has it. Its tables lack the rows that pad ours."""
+    """The shape in transformers, where the embedding and the output layer have no padding rows."""
     arrays: dict[str, tuple[int, ...]]
     """The stored arrays that it joins, and their shapes at `place`. With none, it is all zeros."""
     place: tuple[int, ...] = ()
-    """In a stacked array: its layer, and its expert."""
+    """The tensor's index in a stacked array: its layer, and its expert if it has one."""
     is_transposed: bool = True
     joined: Joined = Joined(())
     is_state: bool = False
-    """A balancing bias. It stays in float32, since rounding it would change which experts are chosen."""
+    """Whether it is a router's balancing bias. That stays in float32, as rounding would change the routing."""
 
     def blocks(self) -> list[slice]:
-        """Of its first axis. Together with the other tensors' they cover the stored arrays."""
+        """Cuts the tensor's first axis into blocks. The blocks of all tensors together cover the stored arrays."""
         if self.is_transposed:
             return [slice(0, self.shape[0])]
         rows = next(iter(self.arrays.values()))[0]
@@ -47,7 +47,7 @@ class Tensor(NamedTuple):
         return *(slice(at, at + 1) for at in self.place), own[0] if self.is_transposed else rows, *own[1:]
 
     def split(self, values: np.ndarray, rows: slice) -> Iterator[tuple[str, tuple[slice, ...], np.ndarray]]:
-        """A block of transformers' as a piece of each of its arrays. Only an export has a `factor` to apply."""
+        """Splits a block of transformers' tensor into a piece of each stored array. An import has no `factor`."""
         if padding := rows.stop - rows.start - len(values):
             values = np.concatenate([values, np.zeros((padding, *self.shape[1:]), values.dtype)])
         ours, groups = values.T if self.is_transposed else values, self.joined.groups
@@ -58,7 +58,7 @@ class Tensor(NamedTuple):
             yield array, index, part.reshape([each.stop - each.start for each in index])
 
     def join(self, pieces: Sequence[np.ndarray], rows: slice) -> np.ndarray:
-        """The other way round."""
+        """Joins pieces of the stored arrays into a block of transformers' tensor. It is the inverse of `split`."""
         if not pieces:
             return np.zeros(self.shape, np.float32)
         parts = [piece.reshape(*piece.shape[len(self.place) : -1], self.joined.groups, -1) for piece in pieces]
@@ -69,8 +69,8 @@ class Tensor(NamedTuple):
 
 
 def tensor_groups(model: ModelConfig, model_type: str, at_hand: Container[str] = ()) -> list[list[Tensor]]:
-    """All of a model's tensors, in the order of the forward pass. Each layer is a group. Where a family has several
-    ways to store a weight, the names `at_hand` decide."""
+    """Lists a model's tensors in the order of the forward pass, with a group for each layer. Where a family can store a
+    weight in several ways, the one whose name is in `at_hand` is used."""
     family = FAMILIES[model_type]
 
     def table(name: str, array: str) -> Tensor:
@@ -117,7 +117,7 @@ def _layer(
 
 
 def _weights(model: ModelConfig, slots: Sequence[Slot]) -> dict[str, tuple[str, Weight]]:
-    """By path, each with transformers' name for its part."""
+    """Returns the slots' weights by path, each with transformers' name for the module that holds it."""
     renamed = {MLP_NORM: "pre_feedforward_layernorm"} if model.norm_position == "around" else {}
     return {
         path: (renamed.get(slot, slot.hf_name), weight)

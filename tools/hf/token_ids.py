@@ -1,4 +1,8 @@
-"""What a model's files say of its special tokens, from its import to the export of any run that began from it."""
+"""Carries a model's special token ids from its import to the export of any run that began from it.
+
+When an import is exported unchanged, each file has the ids that it had. The export of a run has the BOS and EOS that
+training used, and keeps the imported model's PAD and other EOS ids.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +21,7 @@ Ids = dict[str, Any]
 def stated_tokens(
     files: ModelFiles, config: Mapping[str, Any], tokenizer: HuggingFaceTokenizer | None
 ) -> dict[str, Any]:
-    """For an import's `origin`. The files may disagree, so what each of them says is kept."""
+    """Returns fields for an import's `origin` item. The model's files may disagree, so each file's ids are kept."""
     generation = files.read_json(GENERATION_FILE) or {}
     return {
         "tokens_of": tokenizer and tokenizer.identity,
@@ -31,7 +35,7 @@ def stated_tokens(
 
 
 def exported_tokens(stored: StoredStep, tokenizer: Tokenizer | None) -> tuple[Ids, Ids, dict[str, Any]]:
-    """The ids for config.json, and what is kept for generation_config.json and tokenizer_config.json."""
+    """Returns the ids for config.json, the content of generation_config.json, and keys for tokenizer_config.json."""
     # Left out, the ids would default to those of Llama's own tokenizer.
     own: Ids = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": tokenizer and tokenizer.eos_id}
     known, has_trained = inherited_tokens(stored), "recipe" in stored.item_hashes

@@ -1,4 +1,4 @@
-"""The tokenizer of a model that is imported or exported, set up to encode as the model was trained."""
+"""Reads an imported model's tokenizer, and writes tokenizer files that encode text as training did."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def model_tokenizer(files: ModelFiles, vocab_size: int, config: Mapping[str, Any]) -> HuggingFaceTokenizer | None:
-    """That of a model in Hugging Face's format, whose config.json is `config`."""
+    """Reads the tokenizer of a Hugging Face model, whose config.json is `config`."""
     if (path := next(filter(None, map(files.find, TOKENIZER_FILES)), None)) is None:
         log.warning(f"{files.name} has no {TOKENIZER_FILE}, so the checkpoint will hold no tokenizer.")
         return None
@@ -60,7 +60,7 @@ def model_tokenizer(files: ModelFiles, vocab_size: int, config: Mapping[str, Any
 def choose_tokenizer(
     stored: StoredStep, named: str | None, vocab_size: int, bos: bool | None = None
 ) -> Tokenizer | None:
-    """For an export: the checkpoint's own, or one that the user names."""
+    """Returns the tokenizer for an export: the checkpoint's own, or the one that the user names."""
     if (tokenizer := trained_tokenizer(stored, named, bos)) is None:
         log.warning(f"{stored.location} holds no tokenizer, so the export has none. To add one: --tokenizer")
     elif named and (needed := tokenizer.needed_vocab_size) > vocab_size:
@@ -107,7 +107,7 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int, kept: Mapping[str, An
 
 
 def _starting_with(start: list[tuple[str | None, int | None]], content: bytes) -> bytes:
-    """A tokenizer.json that adds this token or none, and neither cuts, pads nor drops merges. Unchanged if it is so."""
+    """Edits a tokenizer.json, if needed, to add only the token in `start`, with no truncation, padding or dropout."""
     tokenizers = import_extra("tokenizers", "hf")
     backend = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
     before = backend.to_str()

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. Matplotlib draws only numbers: names go in the page's own legends and in tooltips."""
+"""Draws charts as inline SVG. Matplotlib draws only numbers: names go in the page's own legends and in tooltips."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -71,7 +71,7 @@ def line_chart(
     log_x: bool = False,
     ticks: Sequence[float] = (),
 ) -> Element:
-    """`log` asks for a logarithmic scale, which is used where the values are positive and span enough."""
+    """`log` asks for a logarithmic y axis. It is used if the values are positive and span a factor of five."""
     with matplotlib.rc_context(_STYLE):
         axes = _new_axes(x_label, _WIDE if wide else _NARROW)
         for place, line in enumerate(lines):
@@ -102,7 +102,7 @@ def line_chart(
 
 
 def share_chart(edges: np.ndarray, shares: Sequence[np.ndarray], x_label: str) -> Element:
-    """Stacked shares, each constant between two edges."""
+    """Draws a stacked chart of shares, each of which is constant between two edges."""
     with matplotlib.rc_context(_STYLE):
         axes, below = _new_axes(x_label, _NARROW), np.zeros(len(edges) - 1)
         for place, share in enumerate(shares):
@@ -123,7 +123,7 @@ def _new_axes(x_label: str, size: tuple[float, float]) -> Axes:
 
 
 def _tick(value: float, _place: int | None) -> str:
-    """With digits enough to tell ticks apart in a run that branched late."""
+    """Formats a tick with enough digits to tell ticks apart in a run that branched late."""
     size, suffix = next((scale for scale in _SCALES if scale[0] <= abs(value) < 1000 * scale[0]), (1, ""))
     return f"{value / size:.6g}{suffix}"
 

@@ -16,7 +16,7 @@ class Curve(NamedTuple):
 
 
 def reduce_curve(x: np.ndarray, y: np.ndarray, points: int = MOST_POINTS) -> Curve:
-    """The mean and the extremes of each stretch, so that a spike of one step still shows. NaN leaves a gap."""
+    """Keeps the mean and the extremes of each bucket of steps, so a one-step spike still shows. NaN leaves a gap."""
     if len(x) <= points:
         return Curve(x, y, y, y)
     starts = np.arange(0, len(x), -(-len(x) // points))
@@ -24,7 +24,7 @@ def reduce_curve(x: np.ndarray, y: np.ndarray, points: int = MOST_POINTS) -> Cur
 
 
 def smooth_curve(x: np.ndarray, y: np.ndarray) -> Curve:
-    """Fewer means and no band, for a chart of many curves."""
+    """Downsamples further and drops the band of extremes, for a chart with many curves."""
     x, mean, _, _ = reduce_curve(x, y, _SMOOTH_POINTS)
     return Curve(x, mean, mean, mean)
 

@@ -1,4 +1,4 @@
-"""All that a report shows of one run, read from its folder. It only reads, so it is safe beside a live job."""
+"""Reads what a report shows of a run from its run folder. It writes nothing, so it is safe while a job is running."""
 
 import math
 import time
@@ -30,7 +30,7 @@ from longstride.trainer.run.folder import CONFIG_FILE
 from longstride.trainer.run.recipe import read_recipe
 
 MAX_RUNS = 30
-"""As many as can be told apart, by ten colours and three kinds of line."""
+"""Ten colours and three kinds of line can tell this many runs apart."""
 _METRICS = ("step", "tokens", "time", "loss", "lr", "grad_norm", "tokens_per_second", "mfu")
 _DIAGNOSTICS = (
     "mtp_loss",
@@ -42,7 +42,7 @@ _DIAGNOSTICS = (
 )
 _GROUPS = ("source_loss", "layer_norms", "expert_layers")
 Sparse = dict[str, tuple[np.ndarray, np.ndarray]]
-"""For what not every step has: the places of those that do among the run's records, and their values."""
+"""Metrics that only some steps have: for each name, the indices of those steps' records, and the values."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class History:
 
 
 def read_histories(runs: Sequence[str]) -> tuple[list[History], list[History]]:
-    """The runs that were asked for; and all that are drawn, which is those after the runs that they branched from."""
+    """Returns the runs that were asked for, and all that are drawn, which also include the parents of branches."""
     folders = list(dict.fromkeys(Path(run).expanduser().absolute() for run in runs))
     if len(folders) > MAX_RUNS:
         raise InputError(f"A report overlays at most {MAX_RUNS} runs, and {len(folders):,} were given.")
@@ -86,7 +86,7 @@ def read_histories(runs: Sequence[str]) -> tuple[list[History], list[History]]:
 
 
 def short_names(folders: Sequence[Path]) -> list[str]:
-    """As few of the paths' last parts as tell them apart."""
+    """Names each run by the shortest ending of its path that tells all the runs apart."""
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
@@ -94,7 +94,7 @@ def short_names(folders: Sequence[Path]) -> list[str]:
 
 
 def columns(records: Iterable[Record], keys: Sequence[str]) -> dict[str, np.ndarray]:
-    """Eight bytes a value, so that a run of millions of steps fits."""
+    """Turns records into one array for each key, at eight bytes a value, so that millions of steps fit in memory."""
     values = {key: array("d") for key in keys}
     for record in records:
         for key, column in values.items():
@@ -104,7 +104,7 @@ def columns(records: Iterable[Record], keys: Sequence[str]) -> dict[str, np.ndar
 
 
 def _with_ancestors(folders: list[Path]) -> dict[Path, Lineage | None]:
-    """A parent is known by its run id. It is looked for where it was, and under its old name beside its branch."""
+    """Adds the parents of branches. A parent is found by its run id, at its old path or beside its branch."""
     lineages, branches = {folder: _lineage(folder) for folder in folders}, list(folders)
     while branches and len(lineages) < MAX_RUNS:
         folder = branches.pop()
@@ -125,7 +125,7 @@ def _lineage(folder: Path) -> Lineage | None:
 
 
 def _read_metrics(path: Path) -> tuple[dict[str, np.ndarray], Sparse, Sparse, Sparse]:
-    """In one pass, with no record kept."""
+    """Reads metrics.jsonl in one pass, without keeping its records in memory."""
     groups: dict[str, Any] = {key: defaultdict(lambda: (array("i"), array("f"))) for key in _GROUPS}
 
     def records() -> Iterator[Record]:
@@ -143,14 +143,14 @@ def _read_metrics(path: Path) -> tuple[dict[str, np.ndarray], Sparse, Sparse, Sp
 
 
 def _read_ledger(folder: Path, events: list[Record]) -> Ledger:
-    """`status` also counts the crash of a job that has not been started again."""
+    """Takes the failures from `status`, which also counts a crash after which the run was not restarted."""
     ledger = or_else(lambda: read_ledger(folder, events), add_up([], count_failures(events)))
     status = or_else(lambda: read_status(folder, time.time()), None) if events else None
     return replace(ledger, failures=status["ledger"]["failures"]) if status else ledger
 
 
 def _read_config(path: Path) -> Any:
-    """An earlier version saved the config with its secrets."""
+    """Reads a run's config and hides its secrets, which earlier releases saved in the file."""
     config = redact_values(read_yaml(path))
     match config:
         case {"log": {"alert_command": str()} as section}:

@@ -21,7 +21,7 @@ _MOST_IN_LEGEND = 8
 
 
 def layer_norms(run: History, axis: str) -> Iterator[Element]:
-    """Layers go from blue to green with depth."""
+    """Draws each layer's gradient, weight and update norms. The colours go from blue to green with depth."""
     if not run.layer_norms:
         return
     names = list(dict.fromkeys(key.partition(".")[2] for key in run.layer_norms))
@@ -42,7 +42,7 @@ def layer_norms(run: History, axis: str) -> Iterator[Element]:
 
 
 def _depths(run: History) -> dict[str, int]:
-    """By a layer's name in the metrics, which is its stack and its place there."""
+    """Maps a layer's name in the metrics, which is its stack and its index there, to its depth in the model."""
     stored = run.config.get("model", {}) if isinstance(run.config, dict) else {}
     depths, seen = {}, Counter[str]()
     for depth, kind in enumerate(layer_kinds(validate_stored(ModelConfig, stored, str(run.folder)))):

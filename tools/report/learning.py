@@ -28,7 +28,7 @@ _BESIDE_THE_LOSS = {
 }
 _LOGARITHMIC = ("loss", "grad_norm")
 MOST_CHARTS = 12
-"""Of sources, and of evaluation sets. A table has them all."""
+"""At most this many sources, and this many validation sets, get a chart. A table lists them all."""
 _RECENT = 20
 
 
@@ -67,7 +67,7 @@ def training(runs: Sequence[History], axis: str) -> Iterator[Element]:
         yield note(f"Of {len(steps_read):,} sources, the {MOST_CHARTS} that most steps read have a chart.")
         yield _source_losses(runs, sorted(steps_read))
     if marks:
-        yield note("A diamond marks the first step of a branch. A triangle marks a spike, and leads to what it read.")
+        yield note("A diamond marks the first step of a branch. A triangle marks a loss spike, and links to its data.")
     if len(runs) > FEW:
         yield note("A line is the mean over a stretch of steps. Point at a run, or click its name, to fade the others.")
     elif any(len(run.metrics["loss"]) > MOST_POINTS for run in runs):
@@ -79,7 +79,7 @@ def training(runs: Sequence[History], axis: str) -> Iterator[Element]:
 
 def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:
     if not any(run.evaluations for run in runs):
-        yield note("Nothing has been evaluated. To have it done, name held-out text in eval.sets.")
+        yield note("Nothing has been evaluated. To get validation losses, name held-out text in eval.sets.")
         return
     for warning in not_comparable(runs):
         yield note(warning, warning=True)
@@ -106,7 +106,7 @@ def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:
 
 
 def not_comparable(runs: Sequence[History]) -> list[str]:
-    """Where a run changed how it evaluates, and where two runs' latest results were measured differently."""
+    """Warns wherever a run changed how it evaluates, or two runs' latest results were measured differently."""
     evaluated = [run for run in runs if run.evaluations]
     within = [
         f"Not comparable: {run.name} before and from step {later.get('step')}. {reason}."
@@ -132,7 +132,7 @@ def _source_losses(runs: Sequence[History], names: Sequence[str]) -> Element:
 
 
 def _curves(run: History, name: str | None, axis: str) -> Iterator[Curve]:
-    """Of one set, or with no name of all together. The line breaks where the results stop being comparable."""
+    """Yields the loss curve of one set, or the overall one, in pieces that end where results stop being comparable."""
     stretches: list[list[Record]] = []
     for record in run.evaluations:
         if name is not None:

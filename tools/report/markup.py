@@ -1,4 +1,4 @@
-"""The page is built as a tree and serialized once, so no text from a user can become markup."""
+"""Builds HTML as a tree of elements that is serialized once, so that no text from a user can become markup."""
 
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
@@ -9,7 +9,7 @@ Content = Element | str
 
 
 def tag(name: str, /, *children: Content, **attributes: str) -> Element:
-    """An element. A trailing underscore, as in `class_`, is dropped from an attribute's name, and others are dashes."""
+    """Makes an element. An attribute's name loses a trailing underscore (`class_`), and others become dashes."""
     element = Element(name, {key.rstrip("_").replace("_", "-"): printable(text) for key, text in attributes.items()})
     for child in children:
         if isinstance(child, Element):

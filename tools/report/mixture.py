@@ -1,4 +1,4 @@
-"""The part of a report that shows what a run has read."""
+"""The part of a report that shows the data mixture: each source's share of the tokens, and its epochs."""
 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
@@ -17,7 +17,7 @@ _MOST_STRETCHES = 100
 
 def mixture(run: History, axis: str) -> Iterator[Element]:
     if (recipe := run.recipe) is None or run.step == 0:
-        yield note("The run has recorded no reading.")
+        yield note("The run has no record of the data that it read.")
         return
     steps = _turning_points(recipe, run.step)
     x = np.array([step if axis == "step" else recipe.tokens_after(step) for step in steps], float)
@@ -29,7 +29,7 @@ def mixture(run: History, axis: str) -> Iterator[Element]:
         chart("Share of the tokens", share_chart(x, list(shares), axis)), chart("Epochs", line_chart(lines, axis))
     )
     yield table(
-        ("Source", "Stock", "Tokens drawn", "Share", "Epochs"),
+        ("Source", "Tokens available", "Tokens drawn", "Share", "Epochs"),
         (
             (
                 keyed(name, color(place)),

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file, no network and no script."""
+"""Assembles a report as one HTML page that needs no other file, no network and no script."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
@@ -35,14 +35,14 @@ _MOST_VARIED = 3
 
 def render(runs: Sequence[History], axis: str) -> bytes:
     """`axis` is `step` or `tokens`."""
-    no_norms = note("No norms have been recorded. To have it done, set log.layer_norms_every.")
+    no_norms = note("No norms have been recorded. To record them, set log.layer_norms_every.")
     sections: dict[str, Iterable[Element]] = {
         "Training": training(runs, axis),
         "Validation": validation(runs, axis),
         "Spikes": list(_for_each(runs, spikes, fold=False)) or [note("The loss has no spike.")],
         "Layers": list(_for_each(runs, lambda _, run: layer_norms(run, axis))) or [no_norms],
         "Experts": list(_for_each(runs, lambda _, run: expert_loads(run, axis))),
-        "Mixture": _for_each(runs, lambda _, run: mixture(run, axis)),
+        "Data mixture": _for_each(runs, lambda _, run: mixture(run, axis)),
         "Timeline": _for_each(runs, lambda _, run: timeline(run)),
         "Where the time went": _for_each(runs, lambda _, run: time_spent(run)),
         "Config": _configs(runs),
@@ -77,7 +77,7 @@ def page(title: str, overview: Iterable[Element], sections: Mapping[str, Iterabl
 
 
 def write_page(place: Path, page: bytes) -> Path:
-    """To a file, or into a folder. An earlier report is replaced, but no other file is."""
+    """Writes the page to a file, or into a folder. An earlier report is replaced, but no other file is."""
     path = place.expanduser()
     try:
         path = path / REPORT_FILE if path.is_dir() else path
@@ -115,7 +115,7 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _overview(runs: Sequence[History]) -> Iterator[Element]:
-    """With the keys that a sweep varies, if they are few."""
+    """Yields the table of runs. It has a column for each config key in which they differ, if there are few."""
     varied = {key: each for key, each in _config_values(runs).items() if len(set(each)) > 1 and key != "run.dir"}
     varied = varied if len(varied) <= _MOST_VARIED else {}
 
@@ -166,7 +166,7 @@ def _config_values(runs: Sequence[History]) -> dict[str, list[str]]:
 
 
 def _configs(runs: Sequence[History]) -> Iterator[Element]:
-    """The keys in which the runs differ, and folded away, those in which they agree."""
+    """Yields a table of the keys in which the runs differ, and a collapsed table of the other keys."""
     values = _config_values(runs)
     if differing := [(key, *each) for key, each in values.items() if len(set(each)) > 1]:
         rows: list[Sequence[Content]] = [("Key", *(run_key(*each) for each in enumerate(runs))), *differing]

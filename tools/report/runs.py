@@ -28,7 +28,7 @@ def run_legend(runs: Sequence[History]) -> Iterator[Element]:
 
 
 def fading_rules(count: int) -> str:
-    """CSS. A click gives a name the focus, so that the choice lasts while the reader scrolls."""
+    """Returns CSS that fades the other runs. A click focuses a run's name, so the choice lasts while scrolling."""
     chosen = (f"body:has(.run-{place}:is(:hover, :focus)) .run:not(.run-{place}, :hover)" for place in range(count))
     return f"{', '.join(chosen)} {{ opacity: var(--faded); }}"
 

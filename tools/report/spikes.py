@@ -28,14 +28,14 @@ _MOST_NAMED = 5
 
 class Spike(NamedTuple):
     at: int
-    """Its first step's place among the run's records."""
+    """The index of the spike's first step among the run's records."""
     steps: int
     peak: float
     usual: float
 
 
 def find_spikes(losses: np.ndarray) -> list[Spike]:
-    """The highest, in order. Each block of steps is held against the median and the spread of the block before."""
+    """Returns the highest spikes in step order. Each block of steps is compared with the block before it."""
     heights = np.where(np.isnan(losses), np.inf, losses)
     blocks = heights[: len(losses) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
     with np.errstate(invalid="ignore"):
@@ -94,7 +94,7 @@ def _worst_row(run: History, at: int, step: int, opened: Callable[[str], Source]
 
 
 def _documents(recipe: Recipe, source: Source, step: int, row: int) -> list[str]:
-    """The longest first."""
+    """Names the documents in one row of a step, the longest first."""
     import_extra("pyarrow", "prepare")
     from longstride.data.prepare.trace import trace_step
 
@@ -109,7 +109,7 @@ def _documents(recipe: Recipe, source: Source, step: int, row: int) -> list[str]
 
 
 def _open(run: History, name: str) -> Source:
-    """Only a local source, and without its tokenizer, so that a report waits for no network."""
+    """Opens a source only if it is local, and without its tokenizer, so that a report never waits for the network."""
     prefix = f"data.sources.{name}."
     keys = {key.removeprefix(prefix): value for key, value in flatten(run.config) if key.startswith(prefix)}
     if "://" in str(keys.get("path")) or "::" in str(keys.get("path")):

@@ -103,7 +103,7 @@ def _flops_chart(results: Sequence[Result], can_fit: bool) -> Iterator[Element]:
 
 
 def _fitted(results: Sequence[Result], inks: dict[int, str], lines: list[Line]) -> list[Element]:
-    """Adds the law's lines, and returns what is said of them."""
+    """Appends the fitted scaling law to `lines`, and returns its caption and its table of back-tests."""
     forecaster = Forecaster.of(best_runs(points_of_sweep(results)))
     law, trials = forecaster.fit.law, [result.trial for result in results]
     for size, ink in inks.items():
@@ -123,7 +123,7 @@ def _fitted(results: Sequence[Result], inks: dict[int, str], lines: list[Line]) 
 
 
 def _value(result: Result, key: str) -> Any:
-    """A number where the key has one. A length is in tokens."""
+    """Returns the trial's value for a key, as a number if it is one. A length is given in tokens."""
     trial = result.trial
     value = trial.percentages.get(key) or trial.settings.get(key, trial.overrides.get(key))
     return trial.tokens if key == "train.length" else value
@@ -134,5 +134,5 @@ def _curve(x: np.ndarray, y: np.ndarray) -> Curve:
 
 
 def _mark(result: Result, x: float, ink: str, worst: float) -> Mark:
-    """A trial that diverged is a cross, level with the worst that did not."""
+    """A trial that diverged is drawn as a cross, at the height of the worst finite loss."""
     return Mark(x, result.loss or worst, ink, "." if result.loss else "x", f"{result.trial.name}: {result.cells()[-1]}")

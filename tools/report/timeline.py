@@ -48,13 +48,13 @@ class Event(NamedTuple):
 
 
 def timeline_events(events: Sequence[Record]) -> list[Event]:
-    """A job that is killed writes nothing, so a start that follows no stop also tells of a failure."""
+    """Lists the events to show. A killed job writes nothing, so a start without a stop before it implies a failure."""
     found: list[Event] = []
     step, reached, last_sign, starts, is_running = 0, 0, 0.0, 0, False
     for event in sorted(events, key=_time_of):
         name = str(event["event"])
         if name == "start" and is_running:
-            found.append(Event(last_sign, reached, "failed", "the job ended without a word", "failure"))
+            found.append(Event(last_sign, reached, "failed", "the job ended without recording why", "failure"))
         step = event["step"] if isinstance(event.get("step"), int) else step
         if name not in _BOOKKEEPING:
             label = "restart" if name == "start" and starts else _LABELS.get(name, name.replace("_", " "))
@@ -109,7 +109,7 @@ def time_spent(run: History) -> Iterator[Element]:
 
 
 def _time_of(event: Record) -> float:
-    """The last stretch of a job that was killed enters the ledger only after the next start."""
+    """A killed job's last ledger entry is written only at the next start, so it is dated by its `until`."""
     return float(event.get("until") or event["time"])
 
 

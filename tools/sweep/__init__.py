@@ -1,1 +1,1 @@
-"""Sweeps of small runs, and what they say about a large one."""
+"""Runs hyperparameter sweeps, and fits scaling laws to their results."""

@@ -1,4 +1,4 @@
-"""What a sweep or a table of runs says about a larger run. Imports no JAX."""
+"""Forecasts a larger run's loss or best data mixture from a sweep or a CSV file of runs. Imports no JAX."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ Sources = Mapping[str, Stock]
 def forecast_loss(
     source: Path, parameters: int | None, tokens: int | None, flops: float | None, sources: Sources | None = None
 ) -> Record:
-    """For a run of this size and length, or else for the best that `flops` allows."""
+    """Forecasts a run of this size and length. Without them, the target is the compute-optimal run for `flops`."""
     results = _ended(source) if source.is_dir() else []
     table = [] if source.is_dir() else read_table(source, ("parameters", "tokens", "loss"))
     points = points_of_sweep(results) + points_of_table(table)
@@ -60,13 +60,13 @@ def forecast_loss(
 
 
 def flops_per_parameter_and_token(results: Sequence[Result]) -> float:
-    """The largest trial's, since attention, the embedding and idle experts all move it from 6."""
+    """Takes the figure from the largest trial, as attention, the embedding and inactive experts move it from 6."""
     largest = max((result.trial for result in results), key=lambda trial: trial.parameters, default=None)
     return largest.flops / (largest.parameters * largest.tokens) if largest else 6
 
 
 def forecast_mixture(source: Path, tokens: int | None, sets: Sequence[str], sources: Sources | None = None) -> Record:
-    """`sets` are NAME or NAME=WEIGHT. By default all count alike."""
+    """Proposes a data mixture. Each of `sets` is NAME or NAME=WEIGHT, and by default all sets count equally."""
     if source.is_dir():
         results = _alike_but_for_the_mixture([result for result in _ended(source) if result.loss is not None], source)
         sources = sources or results[0].trial.sources
@@ -119,7 +119,7 @@ def _alike_but_for_the_mixture(results: list[Result], folder: Path) -> list[Resu
     for key in sorted({key for result in results for key in result.trial.settings} - {*SEEDS}):
         is_free = not decides_loss(key) or (key.startswith("data.sources.") and key.endswith(".weight"))
         if not is_free and len({result.trial.settings.get(key) for result in results}) > 1:
-            raise InputError(f"The trials differ in {key} too, which would be put down to their mixtures.")
+            raise InputError(f"The trials differ in {key} too, whose effect would be mistaken for the data mixture's.")
     return results
 
 

@@ -1,4 +1,4 @@
-"""What a sweep varies: each combination of its variants, mixtures and values of keys. Imports no JAX."""
+"""Builds a sweep's grid: every combination of its variants, data mixtures and values of keys. Imports no JAX."""
 
 import itertools
 import json
@@ -17,11 +17,11 @@ _PIECE = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)
 
 
 class Choice(NamedTuple):
-    """One value along an axis of the grid, or one for each axis."""
+    """One value along an axis of the grid, or a combination of one value from each axis."""
 
     name: str
     overrides: dict[str, str]
-    """By dotted key, as they would be typed."""
+    """The values by dotted key, as they would be typed on the command line."""
 
 
 def combine(axes: Sequence[Sequence[Choice]]) -> list[Choice]:
@@ -45,7 +45,7 @@ def combine(axes: Sequence[Sequence[Choice]]) -> list[Choice]:
 
 
 def parse_over(text: str) -> list[Choice]:
-    """`KEY=A,B,C`. A comma within brackets or quotes belongs to its value."""
+    """Parses `KEY=A,B,C`. A comma within brackets or quotes belongs to its value."""
     key, _, listed = (part.strip() for part in text.partition("="))
     values, depth = [""], 0
     for piece in _PIECE.findall(listed):
@@ -58,12 +58,12 @@ def parse_over(text: str) -> list[Choice]:
     if not key or not all(values):
         raise InputError(f"--over {redact(text)[:200]}: write KEY=A,B,C, like --over optimizer.lr=1e-3,2e-3,4e-3")
     if any(re.match(r"0\d\d", value) for value in values):
-        raise InputError(f"--over {key}: a comma parts the values, so write numbers without one, like 1024,2048.")
+        raise InputError(f"--over {key}: a comma separates the values, so write numbers without one, like 1024,2048.")
     return [Choice(f"{key.rpartition('.')[2]}-{redact(value).replace(' ', '')}", {key: value}) for value in values]
 
 
 def read_variants(path: Path) -> list[Choice]:
-    """A YAML file with each variant's keys under its name. They may be nested or dotted."""
+    """Reads a YAML file with each variant's keys under its name. The keys may be nested or dotted."""
     variants = read_yaml(path)
     if not (isinstance(variants, dict) and variants and all(isinstance(v, dict | None) for v in variants.values())):
         raise InputError(f"{path} must give each variant's keys under its name, like `small: {{model.dim: 256}}`.")

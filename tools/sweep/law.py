@@ -1,4 +1,4 @@
-"""Fits the loss to parameters and tokens, and says how far that fit can be trusted. Imports no JAX."""
+"""Fits a Chinchilla scaling law to runs, and gives prediction intervals from back-tests. Imports no JAX."""
 
 import itertools
 import math
@@ -19,9 +19,9 @@ _HUBER_DELTA = 1e-3
 _EXPONENTS = (0.02, 3.0)
 _STARTS = (0.1, 0.2, 0.3, 0.45, 0.7, 1.0, 1.5)
 _APART = 0.1
-"""In natural logs: sizes or lengths that are closer than this count as one."""
+"""Sizes or lengths whose natural logarithms are closer than this count as the same."""
 _BACK_TESTS = (1.5, 3, 10, 30, 100)
-"""Each leaves out the runs that are within this factor of the largest in FLOPs."""
+"""Each back-test leaves out the runs whose FLOPs are within this factor of the largest run's."""
 
 
 class Runs(NamedTuple):
@@ -53,7 +53,7 @@ class Law(NamedTuple):
         return self.E + sum(self.terms(parameters, tokens))
 
     def best_split(self, product: Any) -> tuple[Any, Any]:
-        """The parameters and tokens with this product that have the least loss."""
+        """Returns the compute-optimal parameters and tokens, given the product of the two."""
         size = (self.alpha * self.A / (self.beta * self.B) * product**self.beta) ** (1 / (self.alpha + self.beta))
         return size, product / size
 
@@ -61,22 +61,22 @@ class Law(NamedTuple):
         return f"{self.E:.4g} + {self.A:.4g} / N^{self.alpha:.3f} + {self.B:.4g} / D^{self.beta:.3f}"
 
     def slopes(self, parameters: Any, tokens: Any, middle: tuple[float, float] = (1, 1)) -> Any:
-        """Of the log of the loss: by E, by the logs of the two terms at `middle`, and by the two exponents."""
+        """The Jacobian of the log loss: by E, by the logs of the two terms at `middle`, and by the exponents."""
         size, length = self.terms(parameters, tokens)
         by_exponents = -size * np.log(parameters / middle[0]), -length * np.log(tokens / middle[1])
         return (np.array([np.ones_like(size), size, length, *by_exponents]) / self.loss(parameters, tokens)).T
 
 
 class BackTest(NamedTuple):
-    """A fit without the largest runs, held against the very largest."""
+    """How well a fit that leaves out the largest runs predicts the very largest."""
 
     runs: int
     reach: float
-    """That run's FLOPs, as a multiple of the largest in this fit."""
+    """The largest run's FLOPs, as a multiple of the FLOPs of the largest run in this fit."""
     error: float
-    """As a share of the true loss. Above 0, the forecast was too high."""
+    """The error as a share of the true loss. It is positive if the forecast was too high."""
     drift: float
-    """The part of the errors that noise does not explain, for each tenfold of FLOPs beyond the fit."""
+    """The error that noise does not explain, for each factor of ten in FLOPs beyond the fitted runs."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Fit:
 
     @classmethod
     def of(cls, runs: Runs) -> "Fit":
-        """A Huber fit of the log of the loss. For any two exponents the rest is linear, which gives the starts."""
+        """Fits the log loss with a Huber loss. It starts from the best linear fit over a grid of exponents."""
         middle = _middle(runs)
         sizes, lengths, logs = runs.parameters / middle[0], runs.tokens / middle[1], np.log(runs.losses)
 
@@ -113,7 +113,7 @@ class Fit:
         return cls(Law(*map(float, unscaled)), runs)
 
     def noise(self, parameters: Any, tokens: Any) -> Any:
-        """Half the interval of a run's log loss if the law's form is right: the fit's error, and the run's own."""
+        """Half the width of a run's interval in log loss, from the fit's standard error and the runs' scatter."""
         runs, law, middle = self.runs, self.law, _middle(self.runs)
         freedom = len(runs.losses) - _CONSTANTS
         variance = np.square(np.log(law.loss(runs.parameters, runs.tokens) / runs.losses)).sum() / freedom
@@ -139,7 +139,7 @@ class Forecaster:
             ):
                 raise InputError(
                     f"No law can be fitted: the loss falls with more {name} by no more than its noise. Widen that "
-                    "range, and see that each run has a sound learning rate."
+                    "range, and see that each run has a well-tuned learning rate."
                 )
         smaller = {int(chosen.sum()): chosen for chosen in (runs.flops * by <= runs.flops.max() for by in _BACK_TESTS)}
         tests = [_back_test(runs, each) for each in smaller.values() if not _problem(runs.where(each), _CONSTANTS + 1)]
@@ -150,7 +150,7 @@ class Forecaster:
         return cls(fit, tests)
 
     def interval(self, parameters: float, tokens: float) -> tuple[float, float]:
-        """Noise, and the worst drift of any back-test over the way from the runs to this one."""
+        """The interval covers the noise, plus the worst back-test's drift over the distance to this run."""
         runs = self.fit.runs
         beyond = [6 * parameters * tokens / runs.flops.max()]
         for value, column in ((parameters, runs.parameters), (tokens, runs.tokens)):
@@ -171,11 +171,11 @@ def _back_test(runs: Runs, chosen: NDArray[np.bool_]) -> BackTest:
 
 def _problem(runs: Runs, fewest: int) -> str | None:
     if (count := len(set(zip(*runs[:2], strict=True)))) < fewest:
-        return f"it takes runs at {fewest} pairs of size and length, and there are {count}"
+        return f"it needs runs at {fewest} pairs of size and length, and there are {count}"
     sizes, lengths = np.log(runs.parameters), np.log(runs.tokens)
     for name, logs in (("sizes", sizes), ("lengths", lengths)):
         if not ((logs > logs.min() + _APART) & (logs < logs.max() - _APART)).any():
-            return f"it takes at least three {name}, each over a tenth larger than the one before"
+            return f"it needs at least three {name}, each over a tenth larger than the one before"
     if np.ptp(lengths - np.polyval(np.polyfit(sizes, lengths, 1), sizes)) < 2 * _APART:
         return (
             "the runs' tokens follow from their parameters, so the two cannot be told apart. Give a size more lengths"

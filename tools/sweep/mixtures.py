@@ -1,4 +1,4 @@
-"""Draws mixtures for a sweep, fits each validation set's loss to their weights, and proposes one. Imports no JAX."""
+"""Draws data mixtures for a sweep, fits validation losses to their weights, and proposes the best. Imports no JAX."""
 
 import math
 from collections.abc import Mapping
@@ -17,13 +17,13 @@ from longstride.trainer.config import Config
 Array = NDArray[np.float64]
 _DIGITS, _MOST_DRAWS = 10_000, 20_000
 _SPARE_RUNS = 7
-"""Beyond one for each source: the law has four more constants, and a fold of the runs is left out to test it."""
+"""A fit needs this many more runs than sources: the law has four more constants, and one fold is held out."""
 _FOLDS = 8
 _LEAST_CORRELATION = 0.5
 
 
 def draw_mixtures(config: Config, trial: Trial, count: int) -> list[Choice]:
-    """Around the config's own weights, from Dirichlet distributions. A larger count gives the same ones first."""
+    """Draws from Dirichlet distributions around the config's weights. A larger count gives the same ones first."""
     prior = {name: source.weight for name, source in config.data.sources.items() if source.weight}
     if len(prior) < 2 or any(phase.weights for phase in config.data.phases):
         raise InputError("--mixtures needs two or more sources with a weight above 0, and no phase that sets weights.")
@@ -45,9 +45,9 @@ def draw_mixtures(config: Config, trial: Trial, count: int) -> list[Choice]:
 
 
 def largest_shares(sources: Mapping[str, Stock], tokens: int) -> Array:
-    """What `max_epochs` allows each source in a run of this length, less a hundredth for rounding to whole rows."""
+    """The largest share that `max_epochs` allows each source in this many tokens, less 1% for rounding to rows."""
     most = np.array([min(0.99 * (each.max_epochs or math.inf) * each.tokens / tokens, 1) for each in sources.values()])
-    caps: Array = np.floor(most * _DIGITS) / _DIGITS  # Or a small weight could be rounded up past its limit.
+    caps: Array = np.floor(most * _DIGITS) / _DIGITS  # So that rounding a weight cannot exceed its limit.
     if caps.sum() < 1:
         raise InputError(
             f"Within their max_epochs the sources have about {caps.sum() * tokens:,.0f} tokens, and {tokens:,} are "
@@ -83,7 +83,7 @@ class MixtureLaw:
 def propose_mixture(
     names: list[str], shares: Array, losses: Mapping[str, Array], importance: Mapping[str, float], caps: Array
 ) -> dict[str, Any]:
-    """The shares with the least mean loss over the sets. None lies outside the range that the runs have tried."""
+    """Finds the shares with the least mean loss over the sets, within the range that the runs have tried."""
     if (distinct := len(np.unique(shares.round(6), axis=0))) < len(names) + _SPARE_RUNS:
         raise InputError(
             f"A fit for {len(names)} sources needs at least {len(names) + _SPARE_RUNS} mixtures, and there are "
@@ -126,7 +126,7 @@ def propose_mixture(
 
 
 def _cross_validated(shares: Array, losses: Array) -> Array:
-    """Each run's loss by a fit that has not seen it."""
+    """Predicts each run's loss with a fit that has not seen that run."""
     folds, foreseen = np.arange(len(losses)) % _FOLDS, np.zeros(len(losses))
     for fold in range(_FOLDS):
         foreseen[folds == fold] = MixtureLaw.fit(shares[folds != fold], losses[folds != fold])(shares[folds == fold])

@@ -1,4 +1,4 @@
-"""Turns a grid into trials: checks each before any is started, and finds what they can share. Imports no JAX."""
+"""Turns a grid into trials, checks them all before any starts, and finds the steps they can share. Imports no JAX."""
 
 import itertools
 import json
@@ -37,7 +37,7 @@ class Job:
     arguments: list[str]
     """The config and its overrides, for `train`."""
     parent: Trial | None = None
-    """It goes on from this trial's fork, and ends bit for bit as if it had trained from step 0."""
+    """The trial from whose fork this one branches. It ends bit for bit as if it had trained from step 0."""
 
     @property
     def own_flops(self) -> float:
@@ -52,7 +52,8 @@ class Planner:
     _catalogs: dict[str, Catalog] = field(default_factory=dict)
 
     def plan(self, grid: Sequence[Choice], recorded: Sequence[Trial], done: Collection[str]) -> list[Job]:
-        """A trial that the folder already has keeps its name, however it is asked for now."""
+        """Makes a job for each choice. A trial that the folder already has is known by its config and keeps its
+        name."""
         swept = {key for choice in grid for key in choice.overrides}
         known, names = {_identity(t, swept): t for t in recorded}, {trial.name.lower(): trial for trial in recorded}
         jobs: dict[str, Job] = {}
@@ -92,7 +93,7 @@ class Planner:
         return Job(trial, config, [self.source, *overrides])
 
     def describe(self, config: Config, check: bool = True) -> Trial:
-        """Without `check` it may be over a source's max_epochs, as before its mixture has been chosen."""
+        """Works out a config's size and cost. Without `check`, it may exceed a source's max_epochs."""
         recipe = build_recipe(config.data, self._open(config), seed=config.run.seed, batch_size=config.train.batch_size)
         schedule = TrainingSchedule(config, recipe)
         if check:
@@ -132,7 +133,7 @@ class Planner:
 
 
 def _fork(schedule: TrainingSchedule) -> int:
-    """The last step that a longer run would take in the same way, or the last of the user's milestones before it."""
+    """The last step that a longer run would share. If the user keeps milestones, it is the last one by then."""
     config, optimizer, last = schedule.config, schedule.config.optimizer, schedule.total_steps
     if optimizer.schedule not in ("wsd", "constant") or config.divergence.rewind:  # A rewind depends on past saves.
         return 0
@@ -144,7 +145,7 @@ def _fork(schedule: TrainingSchedule) -> int:
 
 
 def _share_trunks(jobs: Sequence[Job], finished: Sequence[Trial], swept: Collection[str]) -> None:
-    """Among trials that differ only in length, each goes on from the latest fork before its own."""
+    """Among trials that differ only in length, makes each branch from the latest fork before its own."""
     families: dict[str, list[Trial]] = {}
     for trial in (*finished, *(job.trial for job in jobs)):
         families.setdefault(_identity(trial, swept, _LENGTHS), []).append(trial)
@@ -158,5 +159,5 @@ def _identity(trial: Trial, swept: Collection[str], but_for: Collection[str] = (
 
 
 def _decisive(trial: Trial, swept: Collection[str]) -> dict[str, Any]:
-    """The settings that decide its loss, and any others that are swept, such as a mesh."""
+    """Returns the settings that affect the trial's loss, and any others that are swept, such as the mesh."""
     return {key: value for key, value in trial.settings.items() if decides_loss(key) or is_within(key, swept)}

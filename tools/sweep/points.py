@@ -1,4 +1,4 @@
-"""Runs as the fits see them, from a sweep or a table: the best at each size and length. Imports no JAX."""
+"""Picks the best run at each size and length, and fits the best learning rate and batch size. Imports no JAX."""
 
 import itertools
 import math
@@ -13,9 +13,9 @@ from longstride.tools.sweep.law import Runs
 from longstride.tools.sweep.trials import SEEDS, Result, decides_loss
 
 TUNED = {"lr": "optimizer.lr", "batch_size": "train.batch_size"}
-"""By their names in a table and in a forecast."""
+"""The keys whose best values are forecast, by their names in a CSV file and in a forecast."""
 _SAME_LENGTH = 1.02
-"""Each batch size rounds a length up to its own last step."""
+"""Lengths within this ratio count as the same, since each batch size rounds a length up to a whole step."""
 
 
 class Point(NamedTuple):
@@ -25,7 +25,7 @@ class Point(NamedTuple):
     """Infinite if the run diverged."""
     tuned: dict[str, float]
     others: Any = ()
-    """All else in which runs of one size and length differ, but for their seeds."""
+    """The other settings that affect the run's loss, except for its seeds."""
 
 
 def points_of_sweep(results: Iterable[Result]) -> list[Point]:
@@ -44,7 +44,7 @@ def points_of_table(rows: Iterable[dict[str, float]]) -> list[Point]:
 
 
 def cells(points: Sequence[Point]) -> list[list[Point]]:
-    """The runs of each size and length, best first. Those that differ only in their seeds count as their mean."""
+    """Groups the runs by size and length, best first. Runs that differ only in their seeds are averaged."""
     groups: list[list[Point]] = []
     for point in sorted(points, key=lambda point: point[:2]):
         first = groups[-1][0] if groups else None
@@ -73,9 +73,9 @@ def best_runs(points: Sequence[Point]) -> Runs:
 
 
 def best_value(points: Sequence[Point], name: str, parameters: float, tokens: float) -> dict[str, Any] | None:
-    """A power law through the best value of each size and length that has tried values on both sides of it.
+    """Extrapolates the best value of a key, by a power law through its minimum at each size and length.
 
-    None if no size and length has tried two. An exponent is None if those runs do not determine it.
+    Returns None if the key was not swept. An exponent is None if the runs do not determine it.
     """
     tried = [(cell[0], along) for cell in cells(points) if len(along := _along(cell, name)) > 1]
     found = [(best, lowest) for best, along in tried if (lowest := _lowest(along)) is not None]
@@ -101,14 +101,14 @@ def best_value(points: Sequence[Point], name: str, parameters: float, tokens: fl
 
 
 def _along(cell: Sequence[Point], name: str) -> list[tuple[float, float]]:
-    """The log of each value and its loss, with all else as in the best run."""
+    """Returns (log of the value, loss) for the runs that differ from the best one only in this key."""
     best = cell[0]
     alike = (p for p in cell if p.others == best.others and p.tuned | {name: 0} == best.tuned | {name: 0})
     return sorted((math.log(point.tuned[name]), point.loss) for point in alike if point.tuned.get(name))
 
 
 def _lowest(curve: Sequence[tuple[float, float]]) -> float | None:
-    """By a parabola through the best point and its neighbours, unless one of them diverged. None at an edge."""
+    """Finds the minimum by a parabola through the best point and its neighbours. Returns None at an edge."""
     place = min(range(len(curve)), key=lambda place: curve[place][1])
     if place in (0, len(curve) - 1):
         return None

@@ -1,4 +1,4 @@
-"""The forecasts that were recorded for a run, and how far it is from the last. Imports no JAX, and no SciPy."""
+"""Records forecasts in a run folder, and compares the run with the last one. Imports neither JAX nor SciPy."""
 
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def record_forecast(run_dir: Path, forecast: Record, source: Path) -> Path:
-    """With the step that the run had reached, so that a forecast made afterwards shows as one."""
+    """Appends the forecast with the step that the run has reached, so that a late forecast shows as late."""
     step = (last_record(run_dir / METRICS_FILE, 2**31) or {}).get("step", 0)
     made = {"version": VERSION, "time": time.time(), "step": step, "from": str(source.absolute())}
     try:
@@ -25,7 +25,7 @@ def record_forecast(run_dir: Path, forecast: Record, source: Path) -> Path:
 
 
 def distance_from_forecast(run_dir: Path, start: Record) -> Record | None:
-    """`start` is the job's event. `gap` is the last validation loss over the forecast for the end, less 1."""
+    """`start` is the job's start event. `gap` is the last validation loss divided by the forecast, minus 1."""
     if not (records := list(read_records(run_dir / FORECASTS_FILE, _is_forecast))):
         return None
     forecast, latest = records[-1], [None, *read_results(run_dir)][-1]

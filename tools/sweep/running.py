@@ -36,14 +36,14 @@ _LAST_LINES = 5
 
 @dataclass(frozen=True)
 class Lane:
-    """Where one trial runs at a time."""
+    """A set of devices or hosts that runs one trial at a time."""
 
     options: LaunchOptions
     environment: dict[str, str]
 
 
 def open_lanes(options: LaunchOptions, count: int) -> list[Lane]:
-    """Trials that run together share out the hosts, or this machine's GPUs. A scheduler finds each its own nodes."""
+    """Divides the hosts, or this machine's GPUs, among parallel trials. A scheduler allocates for each itself."""
 
     def shared_out(items: Sequence[str], what: str) -> list[str]:
         if len(items) % count:
@@ -65,7 +65,7 @@ def open_lanes(options: LaunchOptions, count: int) -> list[Lane]:
 
 
 def run_jobs(jobs: Sequence[Job], lanes: Sequence[Lane], folder: Path) -> dict[str, int]:
-    """Returns the exit codes of the trials that ended with no result. After Ctrl-C those that run save, and stop."""
+    """Runs the trials, and returns the exit codes of those left unfinished. On Ctrl-C, running ones save and stop."""
     waiting, free, codes = list(jobs), list(lanes), {}
     running: list[_Running] = []
     try:
@@ -95,7 +95,7 @@ def run_jobs(jobs: Sequence[Job], lanes: Sequence[Lane], folder: Path) -> dict[s
 
 
 def exit_code(codes: Sequence[int]) -> int:
-    """Of a sweep whose unfinished trials ended with these. One that was stopped can go on, as after a signal."""
+    """The sweep's exit code, given those of its unfinished trials. A stopped trial counts as preempted."""
     failed = set(codes) - {Exit.DONE, Exit.PREEMPTED}
     return max(failed, default=Exit.PREEMPTED) if failed <= {Exit.FAILED, Exit.BAD_INPUT} else Exit.CRASH
 
@@ -126,12 +126,12 @@ class _Running:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # Or the next start would find it there.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # The trial dies with the sweep.
             )
 
     @property
     def exit_code(self) -> int:
-        """Of a trial with no result. A scheduler would have started its job again, had it only been preempted."""
+        """The exit code of an unfinished trial. A scheduler restarts a preempted job, so one that ended failed."""
         code = self.process.returncode if self.process else 0
         return code or (Exit.CRASH if _has_scheduler(self.lane.options) else Exit.DONE)
 
@@ -151,7 +151,7 @@ class _Running:
         return self.lane.options.slurm and slurm.has_job(self._run_dir / LOGS)
 
     def _branch(self, folder: Path) -> list[str]:
-        """A run that has begun knows where from. If the parent failed before its fork, this starts from step 0."""
+        """Returns `--from` for a trial that has not begun. If its parent has no fork, it starts from step 0."""
         parent = self.job.parent
         if (
             not parent

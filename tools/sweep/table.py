@@ -1,4 +1,4 @@
-"""Reads other people's runs from a CSV file, as programs and spreadsheets save one. Imports no JAX."""
+"""Reads a table of runs for `forecast` from a CSV file, as programs and spreadsheets save it. Imports no JAX."""
 
 import contextlib
 import csv
@@ -17,11 +17,11 @@ _MOST_TITLE_LINES = 20
 _READ = re.compile(r"parameters|tokens|lr|batch_size|loss|(loss|weight)\..+")
 _DECIMAL = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _COUNTS = (1e3, 1e24)
-"""A smaller count may be in millions, or have a point between its thousands."""
+"""Smaller counts are refused: they may be meant as millions, or use a point to separate thousands."""
 
 
 def read_table(path: Path, needed: Sequence[str]) -> list[dict[str, float]]:
-    """The rows under the header that has each `needed` column; `weight.` stands for any that begins so."""
+    """Reads the rows below the first line that names every `needed` column. `weight.` matches `weight.NAME`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

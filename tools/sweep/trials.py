@@ -1,4 +1,4 @@
-"""A sweep's folder: the list of its trials in `sweep.json`, and what has become of each. Imports no JAX."""
+"""Reads and writes a sweep's folder: the trials in `sweep.json`, and each one's result. Imports no JAX."""
 
 import functools
 import json
@@ -26,32 +26,32 @@ State = Literal["done", "diverged", "unfinished"]
 
 
 class Stock(BaseModel):
-    """A source, as a trial reads it."""
+    """A data source's size, and how much of it a trial reads."""
 
     share: float
-    """Of the trial's tokens."""
+    """The source's share of the trial's tokens."""
     tokens: int
     max_epochs: float | None
 
 
 class Trial(BaseModel):
     name: str = Field(default="run", pattern=r"^[^./\x00][^/\x00]*$")
-    """Of its run folder."""
+    """The name of the trial's run folder."""
     overrides: dict[str, str] = {}
     percentages: dict[str, str] = {}
-    """Its warm-up and decay, if they were given so. `config` has what they come to, which moves with other keys."""
+    """The warm-up and the decay, if they were given as percentages. `config` has the resolved lengths."""
     parameters: PositiveInt
     steps: PositiveInt
     tokens: PositiveInt
     flops: PositiveFloat
     sources: dict[str, Stock]
     fork: int
-    """The step before its decay, which it keeps for a longer trial to go on from. 0 if it keeps none."""
+    """The last step before the decay, whose checkpoint is kept for a longer trial to branch from. 0 means none."""
     config: dict[str, Any]
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """By dotted key, with the defaults of any that an earlier release did not have."""
+        """The config by dotted key, with defaults for any keys that an earlier release did not record."""
         return dict(flatten(as_recorded(self.config, f"{SWEEP_FILE}, trial {self.name}").model_dump(mode="json")))
 
 
@@ -59,11 +59,11 @@ class Result(NamedTuple):
     trial: Trial
     state: State
     loss: float | None = None
-    """On validation, after the last step. Only a trial that is done has one."""
+    """The validation loss after the last step. Only a trial that is done has one."""
     evaluation: Record = {}
 
     def cells(self) -> tuple[str, ...]:
-        """Under `COLUMNS`."""
+        """Returns the trial's row in a table with `COLUMNS`."""
         trial, loss = self.trial, self.state if self.loss is None else f"{self.loss:.4f}"
         return trial.name, format_count(trial.parameters), format_count(trial.tokens), f"{trial.flops:.3g}", loss
 
@@ -77,7 +77,7 @@ def is_sweep(folder: Path) -> bool:
 
 
 def read_trials(folder: Path) -> list[Trial]:
-    """All that any sweep into this folder has asked for."""
+    """Returns the trials that `sweep.json` lists, from every sweep into this folder."""
     path = folder / SWEEP_FILE
     if not is_sweep(folder):
         raise InputError(f"{folder} has no {SWEEP_FILE}, so it is not the --out of a sweep.")
@@ -93,7 +93,7 @@ def read_trials(folder: Path) -> list[Trial]:
 
 
 def begun_trials(folder: Path) -> list[Trial]:
-    """The others have no run folder, and so nothing that a new sweep must keep."""
+    """Returns the trials that have a run folder. A new sweep need not keep the others."""
     return [trial for trial in read_trials(folder) if (folder / trial.name).exists()] if is_sweep(folder) else []
 
 
@@ -102,7 +102,7 @@ def write_trials(folder: Path, trials: Iterable[Trial]) -> None:
 
 
 def read_result(folder: Path, trial: Trial) -> Result:
-    """From the trial's own run folder, so that nothing is lost with the process that started it."""
+    """Reads the result from the trial's own run folder, so that killing the sweep loses nothing."""
     turns = [event for event in read_events(folder / trial.name) if event["event"] in ("start", "stop")]
     outcome = turns[-1].get("outcome") if turns else None
     if outcome == "diverged":
@@ -124,7 +124,7 @@ def best_of(results: Sequence[Result]) -> Result | None:
 
 
 def not_comparable(results: Sequence[Result]) -> list[str]:
-    """Why their losses were not measured alike, if they were not."""
+    """Lists the reasons, if any, why the trials' validation losses cannot be compared."""
     done = [result for result in results if result.evaluation]
     reasons = ((why, other) for other in done[1:] for why in differences(done[0].evaluation, other.evaluation))
     return [f"{done[0].trial.name} and {other.trial.name}: {why}" for why, other in dict(reasons).items()]

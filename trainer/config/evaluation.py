@@ -1,4 +1,4 @@
-"""The `eval:` section."""
+"""The `eval:` section: validation sets and downstream tasks."""
 
 from pydantic import Field, field_validator
 
@@ -11,30 +11,32 @@ _ONLY_FOR_TRAINING = ("weight", "max_epochs")
 
 class TaskConfig(Section):
     path: LocalPath
-    """A JSON Lines, JSON, CSV, Parquet or Arrow file, or a folder of them, of up to 64 MiB."""
+    """The task's file, or a folder of files from one split: JSON Lines, JSON, CSV, TSV, Parquet or Arrow, gzipped or
+    not, of up to 64 MiB unpacked. Parquet and Arrow need the extra `prepare`."""
     context: str = "context"
-    """The field with the text that the model is given. By default a benchmark's own fields are found too."""
+    """The field that holds the prompt. With the default, the fields of known benchmarks are found too, and get their
+    usual zero-shot prompt. A field that you name is used as it is."""
     choices: str = "choices"
-    """The field with the texts to choose from; `a.b` is `b` within `a`. By default it may be absent: a completion."""
+    """The field that holds the choices; `a.b` means `b` within `a`. Examples without choices are completions."""
     answer: str = "answer"
-    """The field with the right text, its letter or label, or its place among the choices, from 0."""
+    """The field that holds the answer: its text, its letter or label, or its index among the choices, from 0."""
     delimiter: str = " "
-    """Stands between the context and a choice or completion."""
+    """The text that is put between the context and a choice or completion."""
 
 
 class EvalConfig(Section):
     sets: dict[str, SourceConfig] = {}
-    """Held-out text by name. Each takes the keys of a source, except `weight`, `max_epochs` and `exclude`."""
+    """Validation sets by name. Each takes the keys of a data source, except `weight`, `max_epochs` and `exclude`."""
     tasks: dict[str, TaskConfig] = {}
     """Downstream tasks by name: multiple choice or completion, scored by log-likelihood."""
     every: StepInterval = Span(1000, "steps")
-    """Between two evaluations. A run with sets or tasks is also evaluated at its last step."""
+    """How often to evaluate. A run with sets or tasks is also evaluated at its last step."""
     max_tokens: Positive | None = None
-    """A larger set is sampled: this many tokens, in whole windows spread evenly over it, the same each time."""
+    """Evaluate about this many tokens of each set. They are the same evenly spaced windows each time."""
     seq_len: Size | None = Field(default=None, le=MAX_SEQ_LEN)
-    """By default `data.seq_len`, whatever later phases train at."""
+    """The sequence length for evaluation. By default it is `data.seq_len`, even if later phases change that."""
     batch_size: Size | None = None
-    """By default that of one training microbatch. It changes the speed, not the result."""
+    """The batch size for evaluation, by default one training microbatch. It changes the speed, not the result."""
 
     @property
     def enabled(self) -> bool:

@@ -1,4 +1,4 @@
-"""Evaluates a stored step, on whatever devices are at hand."""
+"""Evaluates a stored checkpoint on whatever devices are available."""
 
 import contextlib
 from collections.abc import Mapping
@@ -38,7 +38,8 @@ def evaluate(
     tasks: Mapping[str, str | Path] | None = None,
     peers: Peers | None = None,
 ) -> Record:
-    """Evaluates a checkpoint on its run's sets and tasks, or on these. The result is like a line of eval.jsonl."""
+    """Does what `longstride eval` does, in this process, and returns a dict like a line of eval.jsonl. `sets` and
+    `tasks` map names to paths, and replace the run's own."""
     stored = locate(checkpoint)
     named_sets, named_tasks = ([f"{name}={path}" for name, path in (each or {}).items()] for each in (sets, tasks))
     config = evaluation_config(stored, named_sets, overrides, named_tasks)
@@ -49,7 +50,7 @@ def evaluate(
 def evaluate_checkpoint(stored: StoredStep, config: Config, peers: Peers, other: StoredStep | None = None) -> Record:
     """Call it on every rank, with a config from `evaluation_config`. The training corpus is not needed.
 
-    `other` is measured on the same text, for the paired difference.
+    If `other` is given, it is evaluated on the same text, and the result has the paired difference.
     """
     evaluator, params = _open(stored, config, peers)
     tokens = stored.item("progress")["tokens"] if "recipe" in stored.item_hashes else 0
@@ -88,5 +89,5 @@ def open_mesh(stored: StoredStep, config: Config, peers: Peers) -> Mesh:
 
 
 def restore_weights(stored: StoredStep, config: Config, mesh: Mesh, peers: Peers) -> Params:
-    shared = Path.cwd() if peers.size > 1 else None  # For the copy through which a URL is read.
+    shared = Path.cwd() if peers.size > 1 else None  # A checkpoint at a URL is copied here to be read.
     return restore_tree(stored, {"params": abstract_state(config, mesh).params}, peers, shared)["params"]

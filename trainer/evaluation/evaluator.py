@@ -1,4 +1,4 @@
-"""Loss on the validation sets, and scores on the tasks. It reads only the weights, so it cannot disturb a run."""
+"""Measures validation losses and task scores. It reads only the weights, so it cannot change a run's results."""
 
 import contextlib
 import logging
@@ -42,7 +42,7 @@ RowTotals = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Evaluator:
-    """Every rank makes one, and calls it at the same points. It writes nothing."""
+    """Every rank makes an evaluator, and calls it at the same points. It writes no files."""
 
     def __init__(self, config: Config, mesh: Mesh, peers: Peers, catalog: Catalog | TrainedOn) -> None:
         self._config, self._mesh, self._peers = config, mesh, peers
@@ -71,7 +71,7 @@ class Evaluator:
         self._seq_len = seq_len
 
     def run(self, params: Params, step: int, tokens: int) -> Record:
-        """During training: `measure`, with what has changed since the run's last result, and a line in the log."""
+        """Evaluates during training, logs the result, and warns if it is not comparable with the previous one."""
         record = self.measure(params, step, tokens)
 
         def compare() -> list[str]:
@@ -127,7 +127,7 @@ class Evaluator:
     def _by_batch(self, rows: int, read: Callable[[list[int]], Batch], compute: Callable[[Batch], Any]) -> list[Any]:
         own_rows, done, running = local_rows(self._mesh, self._batch_size), [], None
         for first in range(0, rows, self._batch_size):
-            batch = read([first + row for row in own_rows])  # While the devices work on the last.
+            batch = read([first + row for row in own_rows])  # The devices are still busy with the previous batch.
             if running is not None:
                 done.append(jax.device_get(running))
             running = compute(to_devices(batch, self._mesh, self._batch_size))
@@ -147,7 +147,7 @@ def _read_tasks(config: Config, sets: Catalog, trained_on: TrainedOn, seq_len: i
 
 
 def _text_totals(model: ModelConfig, mesh: Mesh, params: Params, batch: Batch) -> jax.Array:
-    """[rows, TEXTS_A_ROW, 2]: each text's nats, and how many of its targets were not the likeliest token."""
+    """Returns [rows, TEXTS_A_ROW, 2]: each text's loss in nats, and how many of its targets greedy decoding misses."""
     scored = batch.loss_mask[..., None] & (batch.segment_ids[..., None] == jnp.arange(1, TEXTS_A_ROW + 1))
     by_token = token_losses(model, mesh, params, batch, losses_and_misses)
     return jnp.where(scored[..., None], by_token[:, :, None], 0).sum(axis=1)

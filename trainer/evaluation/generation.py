@@ -1,4 +1,4 @@
-"""Continues a text a token at a time, with the model that training uses."""
+"""Generates text a token at a time, with the same model code that training uses."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -23,23 +23,23 @@ from longstride.trainer.model.slots import all_slots
 
 _PROMPT_CHUNK = 256
 _SLOTS = PartitionSpec(None, None, "tensor"), PartitionSpec(None, "tensor")
-"""Of the keys and values, and of the recurrent states."""
+"""How the KV cache and the recurrent states are sharded."""
 _EVERYWHERE = PartitionSpec()
 
 
 class Decoder(Protocol):
     def read(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits of the token that follows these, and all that were read before."""
+        """Appends these tokens to the text so far, and returns the logits of the next token."""
 
 
 def open_decoder(model: ModelConfig, mesh: Mesh, params: Params, length: int) -> Decoder:
-    """For one text of up to `length` tokens. All devices take the same tokens, with their shards of the weights."""
+    """Opens a decoder for one text of up to `length` tokens. The weights stay sharded; all devices see every token."""
     mixes_tokens = any(slot.mixes_tokens(each) for each, slot in all_slots(model))
     return (_Rereading if mixes_tokens else _Cached)(model, mesh, params, length)
 
 
 class _Rereading:
-    """Reads the whole text again for each token, for a part that mixes tokens in a way of its own."""
+    """Runs the whole text again for each new token. It serves custom parts that mix tokens without a cache."""
 
     def __init__(self, model: ModelConfig, mesh: Mesh, params: Params, length: int) -> None:
         spec, self._vocab_size, self._params = compute_spec(model, mesh), model.vocab_size, params
@@ -55,7 +55,7 @@ class _Rereading:
 
 
 class _Cached:
-    """Keeps the keys and values of the tokens that it has read, and the state of each recurrent part."""
+    """Decodes with a KV cache, and with the saved state of each recurrent part."""
 
     def __init__(self, model: ModelConfig, mesh: Mesh, params: Params, length: int) -> None:
         self._spec, self._params, self._position = compute_spec(model, mesh), params, 0
@@ -100,7 +100,7 @@ def _logits(
     cache: KeyValueCache | None = None,
     recurrent: RecurrentCache | None = None,
 ) -> Array:
-    """On one device: those of the token after `tokens[last]`."""
+    """Runs on each device, and returns the logits of the token after `tokens[last]`."""
     row, positions = tokens[None], (cache.position if cache else 0) + jnp.arange(len(tokens))[None]
     context = Context.of(spec.model, jnp.ones_like(row), positions)._replace(cache=cache, recurrent=recurrent)
     hidden, outer = hidden_states(spec, params, row, context)
@@ -108,7 +108,7 @@ def _logits(
 
 
 def generate(decoder: Decoder, prompt: Sequence[int], temperature: float, seed: int) -> Iterator[int]:
-    """At temperature 0, always the likeliest token. The draws are made on the host, and are the same on every rank."""
+    """Yields new tokens, greedily at temperature 0. Random draws are made on the host, alike on every rank."""
     random, unread = np.random.default_rng(seed), prompt
     while True:
         logits = decoder.read(unread)

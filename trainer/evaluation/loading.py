@@ -1,4 +1,4 @@
-"""A checkpoint's weights as a Flax module."""
+"""Loads a checkpoint's weights as a Flax module."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from longstride.trainer.parallel.mesh import build_mesh
 
 
 def load_model(checkpoint: str | Path, overrides: Overrides = ()) -> Transformer:
-    """From a run folder, `RUN@STEP` or a checkpoint, verified as it is read. It lies on one device.
+    """Returns a `Transformer` on one device, with the verified weights of a run folder, `RUN@STEP` or checkpoint.
 
     It computes in float32, unless an override such as `model.compute_dtype=bfloat16` says otherwise.
     """

@@ -1,4 +1,4 @@
-"""Whether two models differ by more than the choice of validation text could explain. Imports no JAX."""
+"""Computes the paired difference between two models' losses, and its standard error. Imports no JAX."""
 
 import math
 from collections.abc import Mapping
@@ -10,14 +10,14 @@ from longstride.trainer.metrics.events import Record
 
 
 class Documents(NamedTuple):
-    """Of one model on one set: the sums over each document."""
+    """One model's summed loss, and the number of targets, for each document of a set."""
 
     nats: np.ndarray
     targets: np.ndarray
 
 
 def paired_differences(ours: Mapping[str, Documents], theirs: Mapping[str, Documents]) -> Record:
-    """Our loss less theirs, overall and on each set."""
+    """Returns our loss minus theirs, overall and on each set."""
     gaps = {name: Documents(each.nats - theirs[name].nats, each.targets) for name, each in ours.items()}
     overall = Documents(*map(np.concatenate, zip(*gaps.values(), strict=True)))
     return _mean_and_error(overall) | {"sets": {name: _mean_and_error(gap) for name, gap in gaps.items()}}

@@ -23,9 +23,9 @@ _SECTIONS = ("model", "data", "eval", "mesh", "xla", "launch", "extensions")
 def evaluation_config(
     stored: StoredStep, sets: Sequence[str], overrides: Overrides, tasks: Sequence[str] = ()
 ) -> Config:
-    """The checkpoint's model, packing, sets and tasks, but nothing that was chosen for its cluster.
+    """Takes the model, packing, sets and tasks from the checkpoint, but nothing that was chosen for its cluster.
 
-    `sets` and `tasks` are NAME=PATH.
+    Each of `sets` and `tasks` is NAME=PATH.
     """
     where = f"the config of {stored.location}"
     saved = described(recorded := as_recorded(stored.item("config"), where))
@@ -39,7 +39,7 @@ def evaluation_config(
         values["eval"] |= given | {"max_tokens": None}
     config = validate(Config, values := apply_overrides(values, overrides), where)
     if unused := [section for section in values if section not in _SECTIONS]:
-        raise InputError(f"{unused[0]} has no bearing on an evaluation. It reads: {', '.join(_SECTIONS)}.")
+        raise InputError(f"{unused[0]} does not affect an evaluation, which reads: {', '.join(_SECTIONS)}.")
     check_rope_length(stored, config.model)
     typed = [repr(overrides)] if isinstance(overrides, Mapping) else overrides
     check_sources(recorded, config, "eval", [*sets, *typed], where)
@@ -50,11 +50,11 @@ def evaluation_config(
 
 
 def sampling_config(stored: StoredStep, overrides: Overrides) -> Config:
-    """In float32: a token's time goes to reading the weights, and casting them first would only add to it."""
+    """Sampling defaults to float32. Decoding is bound by reading the weights, so casting them would only slow it."""
     model = stored.item("config")["model"] | {"attention": "auto", "compute_dtype": "float32"}
     values = apply_overrides({"model": model}, overrides)
     if unused := values.keys() - {"model", "mesh", "xla", "launch", "extensions"}:
-        raise InputError(f"{min(unused)} has no bearing on sampling. It reads: model, mesh, xla, launch, extensions.")
+        raise InputError(f"{min(unused)} does not affect sampling, which reads: model, mesh, xla, launch, extensions.")
     config = validate(Config, values, f"the config of {stored.location}")
     check_rope_length(stored, config.model)
     import_extensions(config.extensions.modules)
@@ -62,7 +62,7 @@ def sampling_config(stored: StoredStep, overrides: Overrides) -> Config:
 
 
 def paired_config(other: StoredStep, config: Config) -> Config:
-    """Another checkpoint's model, on the sets of `config` and in its precision, so that only the weights differ."""
+    """Returns `config` with another checkpoint's model in the same precision, so that only the weights differ."""
     model = as_recorded(other.item("config"), f"the config of {other.location}").model
     how = {key: getattr(config.model, key) for key in ("attention", "compute_dtype", "loss_chunk")}
     no_tasks = config.eval.model_copy(update={"tasks": {}})
@@ -70,7 +70,7 @@ def paired_config(other: StoredStep, config: Config) -> Config:
 
 
 def find_rival(against: str) -> tuple[Record | None, StoredStep | str]:
-    """The last result that `--against` holds, and its checkpoint or why it has none."""
+    """Returns the last result that `--against` holds, and either its checkpoint or the reason why it has none."""
     results = read_results(path) if os.path.exists(path := Path(against).expanduser()) else []
     if os.path.isfile(path):
         if not results:
@@ -85,7 +85,7 @@ def find_rival(against: str) -> tuple[Record | None, StoredStep | str]:
 
 
 def own_result(stored: StoredStep) -> Record | None:
-    """The one nearest to this step in the run that holds it, if there is any."""
+    """Returns the result nearest to this step in the checkpoint's own run folder, if there is one."""
     if not stored.folder.is_local or stored.folder.path.parent.name != CHECKPOINTS_FOLDER:
         return None
     results = read_results(stored.folder.path.parents[1])

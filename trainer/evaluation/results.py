@@ -1,4 +1,4 @@
-"""What an evaluation reports, and whether two reports can be compared. Imports no JAX."""
+"""Builds and reads evaluation results, and decides whether two of them can be compared. Imports no JAX."""
 
 import json
 import math
@@ -35,7 +35,7 @@ class Totals(NamedTuple):
     nats: float
     targets: int
     text_bytes: int | None
-    """Of the scored targets. None where the tokenizer is not known."""
+    """The UTF-8 bytes that the scored targets stand for. It is None if the tokenizer is not known."""
 
 
 def figures(totals: Totals) -> Record:
@@ -50,7 +50,7 @@ def figures(totals: Totals) -> Record:
 
 
 def build_record(step: int, tokens: int, totals: Mapping[str, Totals], conditions: Mapping[str, Record]) -> Record:
-    """The overall figures weigh every target alike, so a set counts by its size."""
+    """Builds a line of eval.jsonl. The overall figures weigh every target equally, so a larger set counts more."""
     sizes = [part.text_bytes for part in totals.values() if part.text_bytes is not None]
     overall = Totals(
         math.fsum(part.nats for part in totals.values()),

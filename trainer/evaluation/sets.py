@@ -49,13 +49,13 @@ def open_sets(config: Config, trained_on: TrainedOn) -> Catalog:
 
 
 def check_sets_held_out(config: Config, stocks: Mapping[str, SourceIdentity]) -> None:
-    """Against sources that the weights have read, and that the config need not name."""
+    """Checks the sets against sources that the weights were trained on, which the config may no longer name."""
     for name, source in config.eval.sets.items() if stocks and config.eval.enabled else ():
         check_held_out(open_source(name, source.model_copy(update={"tokenizer": None})), stocks)
 
 
 def check_held_out(source: Source, stocks: Mapping[str, SourceIdentity]) -> None:
-    """Shards are told by their content, so a link or a copy under another name is found too."""
+    """Refuses a set that shares a shard with training. Content is compared, so links and renamed copies count."""
     trained: dict[ShardIdentity, list[tuple[str, ShardIdentity]]] = {}
     for name, stock in stocks.items():
         for mark in stock.shards:

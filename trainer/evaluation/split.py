@@ -1,4 +1,4 @@
-"""A validation set as batches in which each target occurs once. Imports no JAX."""
+"""Cuts a validation set into batches in which each target occurs exactly once. Imports no JAX."""
 
 import functools
 import hashlib
@@ -33,7 +33,7 @@ class Split:
 
     @property
     def rows(self) -> int:
-        """The windows that are evaluated."""
+        """The number of windows that are evaluated."""
         return self.windows if self.max_tokens is None else min(self.windows, -(-self.max_tokens // self.seq_len))
 
     def read(self, reader: RowReader, rows: Sequence[int]) -> Batch:
@@ -43,8 +43,8 @@ class Split:
         return padded_after(without_spans(pack(windows, self.packing), blanked), targets)
 
     def documents(self, reader: RowReader) -> np.ndarray:
-        """[rows, seq]: the number of each target's document. A gap in a sampled set ends a document, and without
-        boundaries each window counts as one."""
+        """Returns [rows, seq] with the number of each target's document. A gap in a sampled set ends a document. In a
+        set without document boundaries, each window counts as a document."""
         rows = range(self.rows)
         parts = (self._windows(reader, rows[n : n + _ROWS_AT_ONCE], True)[0] for n in rows[::_ROWS_AT_ONCE])
         opens = np.concatenate([part.starts[:, 1:] for part in parts if part.starts is not None])
@@ -55,7 +55,7 @@ class Split:
         return [row * self.windows // self.rows * self.seq_len for row in rows]
 
     def _windows(self, reader: RowReader, rows: Sequence[int], boundaries: bool) -> tuple[Windows, np.ndarray]:
-        """With how many targets each has."""
+        """Returns the windows, and the number of targets in each."""
         firsts = self._firsts(rows)
         targets = np.array([min(max(self.source.tokens - 1 - first, 0), self.seq_len) for first in firsts])
         tokens = np.zeros((len(rows), self.seq_len + 1), np.int32)
@@ -78,7 +78,7 @@ class Split:
         return SpanFinder({self.source.name: [(0, self.source.redacted)]})
 
     def conditions(self) -> Record:
-        """All that decides the result, but for the model and the tokenizer. It holds no path, so a set may move."""
+        """What affects the result, apart from the model and the tokenizer. It has no path, so a set may move."""
         content = hashlib.sha256(" ".join(f"{s.tokens}:{s.sample}" for s in self.source.shards).encode())
         content.update(self.source.redacted.tobytes())
         packing, rule = self.packing, self.source.loss_rule

@@ -1,4 +1,4 @@
-"""The tokenizer that a checkpoint carries, so that it can be evaluated and exported with the corpus gone. No JAX."""
+"""Reads the tokenizer in a checkpoint, so that `eval`, `sample` and `export` need no corpus. Imports no JAX."""
 
 from dataclasses import asdict
 from typing import Any
@@ -28,7 +28,7 @@ def stored_record(stored: StoredStep) -> TokenizerRecord | None:
 
 
 def stored_tokenizer(stored: StoredStep) -> Tokenizer | None:
-    """None if the corpus did not hold its tokenizer."""
+    """Returns the checkpoint's tokenizer, or None if the training corpus did not hold one."""
     if (record := stored_record(stored)) is None:
         return None
     if (text := stored.item("tokenizer")["file"]) is None:
@@ -45,7 +45,7 @@ def has_more_tokens(weights: StoredStep, catalog: Catalog) -> bool:
 
 
 def prompting_tokenizer(stored: StoredStep) -> Tokenizer | None:
-    """Like a corpus's, it has a `bos_id` only if the model's documents start with that."""
+    """Returns the tokenizer for tasks. It has a `bos_id` only if the model's documents start with BOS."""
     tokenizer = stored_tokenizer(stored)
     if tokenizer and stored.optional_item("origin").get("adds_bos") is False:
         tokenizer.bos_id = None
@@ -53,7 +53,7 @@ def prompting_tokenizer(stored: StoredStep) -> Tokenizer | None:
 
 
 def trained_tokenizer(stored: StoredStep, named: str | None = None, bos: bool | None = None) -> Tokenizer | None:
-    """The checkpoint's own or a named one, with the model's EOS, and `wants_bos` as in training or as `bos` says."""
+    """Returns the checkpoint's or the named tokenizer, with the BOS and EOS of training. `bos` overrides the BOS."""
     if (tokenizer := stored_tokenizer(stored) if named is None else load_tokenizer(named)) is None:
         return None
     record = stored_record(stored)
@@ -72,13 +72,13 @@ def trained_tokenizer(stored: StoredStep, named: str | None = None, bos: bool | 
 
 
 def _follow_training(tokenizer: Tokenizer, stored: StoredStep, record: TokenizerRecord | None) -> None:
-    """Take the separators of the source that the model has read the most of, where it is known to have others."""
+    """Sets BOS and EOS to the document separators of the source that the model has read most, if they are known."""
     recipe = Recipe.from_json(stored.item("recipe"))
     drawn = recipe.drawn(stored.step)
     name = max(drawn, key=lambda name: drawn[name].tokens)
     stock, (kind, _, stated) = recipe.stocks[name], recipe.stocks[name].boundaries.partition(" ")
     if kind == "none" and not (record and record.identity):
-        return  # Nothing showed where its documents start, or with what.
+        return  # Nothing is known of the source's separators.
     declared = stored.item("config")["data"]["sources"].get(name, {}).get("tokenizer")
     # A recipe that does not record its BOS has it in its boundaries, or in the manifest's record of the tokenizer.
     recorded = record.bos_id if record and not (declared and record.bos_id == record.eos_id) else None
@@ -89,8 +89,8 @@ def _follow_training(tokenizer: Tokenizer, stored: StoredStep, record: Tokenizer
         is_usual = tokenizer.token(stock.loss.stop_id) in USUAL_BOS + USUAL_EOS
         in_text = () if is_usual else tuple(listed_ids([stock.loss.stop_id, tokenizer.eos_id]))
     if bos in in_text and not tokenizer.wants_bos:
-        bos = None  # It starts every turn of a chat, so a prompt spells it.
-    # A separator that comes first is also how the model stops, unless the documents hold the tokenizer's EOS.
+        bos = None  # This token starts every turn of a chat, so the prompt includes it.
+    # A separator that starts each document also serves as EOS, unless the documents hold the tokenizer's own EOS.
     first = stock.loss.stop_id if stock.loss and tokenizer.eos_id not in in_text else None
     eos = int(stated) if kind == "eos_id" else first
     if isinstance(tokenizer, HuggingFaceTokenizer):
@@ -107,7 +107,7 @@ def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def as_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """A text's ids as the start of a document. With no BOS, an empty one is the end of the document before."""
+    """Prepends BOS if the model uses it. Without BOS, an empty text becomes EOS, the end of a previous document."""
     if tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
         ids = [tokenizer.bos_id, *ids]
     if ids:
@@ -118,26 +118,26 @@ def as_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
 
 
 def inherited_tokens(stored: StoredStep) -> dict[str, Any]:
-    """What the files of the imported model that these weights go back to said of its special tokens and chats."""
+    """Returns the special tokens and chat settings of the imported model that these weights descend from."""
     known = stored.optional_item("origin") or stored.optional_item(CONTEXT_ITEM)
     keys = ("tokens_of", "token_count", "token_ids", "generation_ids", "generation", "token_roles", "chat_template")
     return {key: known[key] for key in keys if key in known}
 
 
 def is_tokenizer_of(known: dict[str, Any], tokenizer: Tokenizer) -> bool:
-    """Whether it is that model's, perhaps with more tokens. `known` is from `inherited_tokens`."""
+    """Whether this is the imported model's tokenizer, perhaps extended. `known` is from `inherited_tokens`."""
     record = TokenizerRecord("", known.get("tokens_of"), known.get("token_count"))
     return record.identity == tokenizer.identity or extends(tokenizer, record)
 
 
 def trained_chat(stored: StoredStep) -> Chat | None:
-    """The template of the conversations among its sources."""
+    """Returns the chat template of the conversations that the checkpoint was trained on."""
     chat = (stored.optional_item("tokenizer") or {}).get("chat")
     return Chat(**chat) if chat else None
 
 
 def other_stops(stored: StoredStep, tokenizer: Tokenizer) -> list[int]:
-    """The special tokens at which that model stopped, and the one that ends a turn in the run's conversations."""
+    """Returns further stop tokens: the imported model's EOS ids, and the end-of-turn token of the run's chats."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return []
     known, chat = inherited_tokens(stored), trained_chat(stored)

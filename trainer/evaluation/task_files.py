@@ -1,6 +1,6 @@
 """Reads the rows of a task: JSON, CSV, Parquet, Arrow or plain lines, in one file or in a folder of them.
 
-The readers of `data prepare` need its extra, and a header above every table.
+The readers of `data prepare` are not used, because they need an extra and require a header above every table.
 """
 
 import contextlib
@@ -33,11 +33,11 @@ class Row(NamedTuple):
     where: str
     fields: dict[str, Any]
     is_table: bool
-    """All of its values are text, whatever they were before they were saved."""
+    """Whether the row is from a CSV or TSV file, where every value is text."""
 
 
 def read_rows(path: Path, contexts: Collection[str], keep_spaces: bool) -> list[Row]:
-    """A table's header is the row that has one of the names in `contexts`, which are in lower case."""
+    """Reads all rows. A table's header is the first row that has one of the lower-case names in `contexts`."""
     rows, room = [], MAX_FILE_BYTES
     for file in _files(path):
         room -= len(content := _read(file, room))
@@ -114,7 +114,7 @@ def _columns(file: Path, content: bytes) -> Rows:
 
 
 def _objects(file: Path, text: str) -> Rows:
-    """JSON Lines or a JSON array. Any other .txt file has a text on each line, as LAMBADA's own has."""
+    """Reads JSON Lines or a JSON array. A .txt file that is not JSON has a text on each line, like LAMBADA's."""
     if _ending(file) == ".txt" and not re.match(r'[\s\[]*\{\s*"', text):
         yield from ((f"line {n:,}", {"text": line}) for n, line in enumerate(text.split("\n"), 1) if line.strip())
         return

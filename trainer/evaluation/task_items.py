@@ -1,6 +1,7 @@
 """Finds the context, the choices and the answer in a task's rows, under the names that benchmarks give them.
 
-A benchmark's own fields get the zero-shot prompt of lm-evaluation-harness. A field that the config names is used as is.
+A benchmark's own fields get the zero-shot prompt of lm-evaluation-harness: `ctx` is HellaSwag's, `question` is ARC's,
+MMLU's and CMMLU's, `goal` is PIQA's, and `text` is LAMBADA's. A field that the config names is used as it is.
 """
 
 import ast
@@ -36,12 +37,12 @@ class Item(NamedTuple):
 
 
 class _Question(NamedTuple):
-    """An item whose answer may still mean several things."""
+    """An item whose answer is still ambiguous: "2" could be a choice's label, index or text."""
 
     context: str
     choices: list[str]
     readings: dict[str, int]
-    """The choice that the answer stands for, by each way of reading it that fits. The likeliest way comes first."""
+    """For each way of reading the answer that fits, the choice that it means. The likeliest way comes first."""
 
 
 def read_items(task: TaskConfig) -> list[Item]:
@@ -76,7 +77,7 @@ def refusing(where: str) -> Iterator[None]:
 
 
 def _question(row: Row, task: TaskConfig) -> _Question:
-    """A key that is left at its default stands for all of its usual names."""
+    """Parses one row. A key of the task that is left at its default matches all of that field's usual names."""
     name, context = _find(row.fields, _CONTEXTS if task.context == "context" else [task.context])
     answer_name, answer = _find(row.fields, _ANSWERS if task.answer == "answer" else [task.answer])
     is_published, is_letter = task.context == "context" and name != "context", re.fullmatch("[A-J]", str(answer))
@@ -114,7 +115,7 @@ def _question(row: Row, task: TaskConfig) -> _Question:
 
 
 def _choices(row: Row, task: TaskConfig, may_look: bool) -> tuple[list[str], list[str]]:
-    """Their texts, and their labels if the row gives any. With `may_look`, other usual fields may hold them."""
+    """Returns the choices' texts, and their labels if there are any. `may_look` tries other usual fields too."""
     name, found = _find(row.fields, _CHOICES if task.choices == "choices" and may_look else [task.choices])
     labels = _find(row.fields, [f"{name.rpartition('.')[0]}.label"])[1]
     if not name and task.choices != "choices":
@@ -205,7 +206,7 @@ def _answers(rows: Sequence[Row], questions: Sequence[_Question]) -> list[int]:
 
 
 def _find(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]:
-    """The first of these fields that is there, in any case, and its value. `a.b` is `b` within `a` or its items."""
+    """Returns the first of these fields that exists, ignoring case, and its value. `a.b` means `b` within `a`."""
     lower = {key.lower(): value for key, value in fields.items()}
     for name in names:
         outer, _, inner = name.partition(".")
@@ -220,7 +221,7 @@ def _find(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]:
 
 
 def _unpacked(value: Any) -> Any:
-    """A list or a group of lists in a table's cell, as JSON or as Python prints it. NumPy leaves out the commas."""
+    """Parses a list that a table's cell holds as JSON, or as Python or NumPy prints it."""
     if not isinstance(value, str) or not value.startswith(("[", "{")):
         return value
     with contextlib.suppress(ValueError):
@@ -232,7 +233,7 @@ def _unpacked(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> str | None:
-    """Editors and web pages differ in how they save an accent or a space, and pandas saves 12 as a number."""
+    """Normalizes accents (NFC) and no-break spaces, and turns a number back into text, as pandas saves "12" as 12."""
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
     return str(value) if type(value) in (int, float) and abs(value) < math.inf else None

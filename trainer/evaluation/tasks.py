@@ -1,4 +1,4 @@
-"""Downstream tasks: tokenizes their examples, packs them into rows, and turns log-likelihoods into scores. No JAX."""
+"""Tokenizes downstream tasks, packs them into rows, and turns log-likelihoods into scores. Imports no JAX."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ class Example(NamedTuple):
     texts: list[Text]
     """One for each choice. A completion has only its answer."""
     characters: list[int]
-    """Of each choice."""
+    """The length of each choice, in characters."""
     answer: int
     answer_bytes: int
 
@@ -39,9 +39,9 @@ def read_task(task: TaskConfig, tokenizer: Tokenizer, seq_len: int) -> list[Exam
 
 
 def _example(item: Item, delimiter: str, tokenizer: Tokenizer, sizes: np.ndarray, seq_len: int) -> Example:
-    """As in lm-eval, space at the context's end goes with the continuation, and the two are tokenized as one text.
+    """Tokenizes the context and each choice as one text, as lm-eval does. A long context loses its start.
 
-    A token may then span the two. All choices are scored from the first token that any of them changes.
+    A token may span the two, as is common in Chinese. So all choices are scored from the first token that any changes.
     """
     if not all(item.choices):
         raise ValueError("a choice is empty")
@@ -60,7 +60,7 @@ def _example(item: Item, delimiter: str, tokenizer: Tokenizer, sizes: np.ndarray
 
 
 def pack_texts(examples: Sequence[Example], seq_len: int) -> list[list[Text]]:
-    """Rows, in order, with as many whole texts as fit."""
+    """Packs the texts into rows in order, with as many whole texts in each row as fit."""
     rows: list[list[Text]] = []
     room = 0
     for text in (text for example in examples for text in example.texts):

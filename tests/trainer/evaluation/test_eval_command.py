@@ -53,7 +53,7 @@ def test_a_run_that_changes_its_sets_says_so(evaluated_run, tmp_path):
         (["--set", "web"], "NAME=PATH"),
         (["--set", "web=no/such/folder"], "no/such/folder"),
         (["eval.sets={}"], "names no validation set"),
-        (["optimizer.lr=1"], "optimizer has no bearing"),
+        (["optimizer.lr=1"], "optimizer does not affect"),
         (["eval.batch_size=3"], "eval.batch_size (3) is not a multiple"),
         (["model.layers=2"], "does not fit this model"),
         (["--against", "no/such/file"], "no such file"),

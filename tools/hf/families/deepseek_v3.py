@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and so Kimi K2: latent attention, and sigmoid routers with a balancing bias."""
+"""DeepSeek-V3 and Kimi K2: the MoE of `glm4_moe`, with multi-head latent attention (MLA)."""
 
 from longstride.tools.hf.families.glm4_moe import FAMILY as GLM
 from longstride.tools.hf.families.glm4_moe import MIXTURE
@@ -12,7 +12,7 @@ def _read(settings: Settings) -> Settings:
 
 
 def _write(model: ModelConfig) -> Settings:
-    """In transformers, `head_dim` is the width that RoPE turns. Servers go by the last two keys."""
+    """In transformers, `head_dim` is the width that RoPE rotates. Inference servers read the last two keys."""
     turned, shared = model.rotary_dim, {key: n for key, n in GLM.write(model).items() if key == "n_shared_experts"}
     sizes = {"head_dim": turned, "qk_rope_head_dim": turned, "qk_nope_head_dim": model.head_dim - turned}
     return {**shared, **sizes, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}

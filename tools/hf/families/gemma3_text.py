@@ -1,4 +1,4 @@
-"""Gemma 3: norms around the sublayers, GeGLU, scaled embeddings, and local layers with their own RoPE."""
+"""Gemma 3: norms before and after each sublayer, GeGLU, scaled embeddings, and sliding windows with their own RoPE."""
 
 from longstride.tools.hf.family import Family, Settings
 from longstride.trainer.config.model import ModelConfig
@@ -8,7 +8,7 @@ from longstride.trainer.model.layer_kinds import layer_kinds
 def _write(model: ModelConfig) -> Settings:
     return {
         "hidden_activation": "gelu_pytorch_tanh",
-        # Before 4.53, transformers knows no `layer_types` and goes by this.
+        # Before 4.53, transformers knows no `layer_types` and reads this instead.
         "sliding_window_pattern": [*(kind.window for kind in layer_kinds(model)), None].index(None) + 1,
         "rope_local_base_freq": model.local_rope_theta or model.rope_theta,
         "query_pre_attn_scalar": round(model.attention_scale**-2) if model.attention_scale else model.head_dim,

@@ -1,4 +1,4 @@
-"""GLM-4.5: DeepSeek's mixture, with grouped-query attention and partial RoPE."""
+"""GLM-4.5: MoE with sigmoid routers, a balancing bias, group-limited routing and shared experts; GQA; partial RoPE."""
 
 from longstride.tools.hf.family import Family, Layout, MtpNames, Settings, Zeros
 from longstride.trainer.config.model import ModelConfig
@@ -10,7 +10,7 @@ def _write(model: ModelConfig) -> Settings:
 
 
 def _layout(model: ModelConfig) -> Layout:
-    """transformers always has a shared expert, though it may have no width."""
+    """transformers always has a shared expert, so a model without one gets one of width zero."""
     shapes = {"gate": (0, model.dim), "up": (0, model.dim), "down": (model.dim, 0)}
     is_empty = model.experts and not model.experts.shared
     return {f"mlp.shared_experts.{name}_proj.weight": Zeros(shape) for name, shape in shapes.items() if is_empty}

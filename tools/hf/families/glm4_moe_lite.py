@@ -1,4 +1,4 @@
-"""GLM-4.7-Flash: DeepSeek-V3 with a list of its dense layers."""
+"""GLM-4.7-Flash: like `deepseek_v3`, but any layers may be dense."""
 
 from longstride.tools.hf.families.deepseek_v3 import FAMILY as DEEPSEEK
 from longstride.tools.hf.family import Settings

@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, windows in every other layer, biases everywhere, and a clamped SwiGLU."""
+"""gpt-oss: MoE, attention sinks, sliding windows, a clamped SwiGLU, and biases on attention, routers and experts."""
 
 from longstride.tools.hf.families.mixtral import FAMILY as MIXTRAL
 from longstride.tools.hf.family import Family, Joined, Layout, Settings
@@ -15,14 +15,14 @@ def _read(settings: Settings) -> Settings:
 
 
 def _write(model: ModelConfig) -> Settings:
-    """transformers takes no scaling to mean its own YaRN, and needs a window even if no layer has it."""
+    """transformers assumes YaRN if no scaling is given, and needs a window size even if no layer uses it."""
     clamp = {f"swiglu_{key}": float(n) for key, n in (_CLAMP | model.options.get("clamped_swiglu", {})).items()}
     scaling = written_scaling(model.rope_scaling) or {"rope_type": "default"}
     return {**clamp, "rope_scaling": scaling, "sliding_window": model.window or 128}
 
 
 def _layout(model: ModelConfig) -> Layout:
-    """The features of gate and up take turns."""
+    """The features of the gate and up matrices are interleaved."""
     assert model.experts
     return {
         "mlp.experts.gate_up_proj": Joined(("mlp/gate", "mlp/up"), model.experts.mlp_dim),

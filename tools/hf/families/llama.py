@@ -1,4 +1,4 @@
-"""Llama. `attention_bias` gives biases to all four of attention's matmuls."""
+"""Llama: pre-norm RMSNorm, SwiGLU, RoPE and GQA, with optional biases on all four matmuls of attention."""
 
 from longstride.tools.hf.family import Family, Zeros
 

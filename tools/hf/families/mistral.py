@@ -1,4 +1,4 @@
-"""Mistral: a sliding window in every layer."""
+"""Mistral: a sliding window in every layer. Unlike in Llama, `dim` need not be a multiple of `heads`."""
 
 from longstride.tools.hf.family import Family
 

@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral: Mistral with a mixture of experts (MoE)."""
 
 from longstride.tools.hf.families.mistral import FAMILY as MISTRAL
 from longstride.tools.hf.family import Family

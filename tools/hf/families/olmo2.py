@@ -1,4 +1,4 @@
-"""OLMo 2: norms after the sublayers, and QK-norm over all heads."""
+"""OLMo 2: a norm after each sublayer instead of before it, and QK-norm over all heads together."""
 
 from longstride.tools.hf.family import Family
 

@@ -1,4 +1,4 @@
-"""OLMo 3: OLMo 2 with local layers, whose RoPE is never scaled."""
+"""OLMo 3: OLMo 2 with sliding windows in some layers, whose RoPE is never scaled."""
 
 from longstride.tools.hf.families import olmo2
 from longstride.tools.hf.family import FULL, SLIDING, Family, Settings
@@ -7,7 +7,7 @@ from longstride.trainer.config.model import ModelConfig
 
 
 def _write(model: ModelConfig) -> Settings:
-    """transformers 5 would give `rope_theta` to the global layers alone."""
+    """States RoPE for both types of layer, as transformers 5 would apply `rope_theta` to the global ones alone."""
     plain = {"rope_type": "default", "rope_theta": model.rope_theta}
     return {"rope_parameters": {FULL: plain | (written_scaling(model.rope_scaling) or {}), SLIDING: plain}}
 

@@ -1,4 +1,4 @@
-"""OLMo Hybrid: OLMo 2, with three Gated DeltaNets to each layer of attention. Their norms come first."""
+"""OLMo Hybrid: OLMo 2 with pre-norm Gated DeltaNet layers, whose `delta_net.norm_eps` is 1e-5. RoPE is optional."""
 
 from longstride.data.base.errors import InputError
 from longstride.tools.hf.families import olmo2

@@ -1,4 +1,4 @@
-"""OLMoE: experts, and QK-norm over all heads."""
+"""OLMoE: MoE, and QK-norm over all heads together."""
 
 from longstride.tools.hf.families.qwen3_moe import FAMILY as QWEN3_MOE
 from longstride.tools.hf.family import Family
@@ -9,7 +9,7 @@ FAMILY = Family(
     | {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": False},
     {"qk_norm": "whole"},
     {**QWEN3_MOE.keys, "experts.mlp_dim": "intermediate_size"},
-    write=lambda model: {"head_dim": model.dim // model.heads},  # Its QK-norms allow no other.
+    write=lambda model: {"head_dim": model.dim // model.heads},  # Its QK-norm allows no other head_dim.
     only={"clip_qkv": ((), "queries, keys and values are not clamped")},
     heads_divide_dim=True,
 )

@@ -1,4 +1,4 @@
-"""Qwen2: biases on q, k and v, and windows in the later layers."""
+"""Qwen2: biases on q, k and v, and optional sliding windows in the later layers."""
 
 from longstride.tools.hf.family import Family
 

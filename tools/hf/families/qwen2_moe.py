@@ -1,4 +1,4 @@
-"""Qwen2 with experts, and a shared expert behind a sigmoid gate."""
+"""Qwen2-MoE: Qwen2 with MoE and a gated shared expert. A shared expert without a gate can be exported too."""
 
 from longstride.tools.hf.families.qwen3_moe import FAMILY as QWEN3_MOE
 from longstride.tools.hf.family import Joined, Layout, Settings, Zeros
@@ -11,7 +11,7 @@ def _read(settings: Settings) -> Settings:
 
 
 def _layout(model: ModelConfig) -> Layout:
-    """A shared expert that has no gate gets one of zeros, which halves its result, and twice its output matrix."""
+    """An ungated shared expert gets a gate of zeros. That halves its output, so its down matrix is doubled."""
     if not model.experts or model.experts.gate_shared:
         return {}
     return {

@@ -1,4 +1,4 @@
-"""Qwen3: Qwen2 with QK-norm in place of the biases."""
+"""Qwen3: Qwen2 with QK-norm on each head in place of the biases."""
 
 from longstride.tools.hf.families.qwen2 import FAMILY as QWEN2
 

@@ -1,4 +1,4 @@
-"""Qwen3.5's text model: three Gated DeltaNets to each layer of gated attention."""
+"""Qwen3.5's text model: a hybrid of Gated DeltaNet and gated attention; QK-norm, partial RoPE, zero-centered norms."""
 
 from longstride.tools.hf.family import Family, Joined, Layout, MtpNames, is_linear
 from longstride.trainer.config.model import ModelConfig

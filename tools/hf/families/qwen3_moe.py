@@ -1,4 +1,4 @@
-"""Qwen3 with experts."""
+"""Qwen3-MoE: Qwen3 with MoE."""
 
 from longstride.tools.hf.families.qwen2 import QWEN
 from longstride.tools.hf.family import Family, Settings

@@ -1,4 +1,4 @@
-"""Qwen3-Next: the layers of Qwen3.5, with the mixture of Qwen2."""
+"""Qwen3-Next: the hybrid layers of `qwen3_5_text`, with the MoE of `qwen2_moe`."""
 
 from longstride.tools.hf.families.qwen2_moe import FAMILY as QWEN2_MOE
 from longstride.tools.hf.families.qwen3_5_text import FAMILY as QWEN3_5
@@ -8,7 +8,7 @@ from longstride.trainer.config.model import ModelConfig
 
 
 def _layout(model: ModelConfig) -> Layout:
-    """A DeltaNet's inward matrices are two tensors, in which each key head has its share of each in turn."""
+    """A DeltaNet's input projections are fused into two tensors, and interleaved by key head."""
     layout = {name: how for name, how in QWEN3_5.layout(model).items() if ".in_proj_" not in name}
     if model.delta_net and is_linear(model):
         for names in ("qkvz", "ba"):

@@ -1,4 +1,4 @@
-"""SmolLM3: layers with no RoPE, which are also those that may have a window."""
+"""SmolLM3: some layers have no RoPE (NoPE), and only those may have a sliding window."""
 
 from longstride.tools.hf.families.llama import FAMILY as LLAMA
 from longstride.tools.hf.families.qwen2 import QWEN
