@@ -19,7 +19,7 @@ data:
     code: {path: /workspace/corpus/code, dtype: uint32, stock: 700B, weight: 20}
     books: {path: /workspace/corpus/books, dtype: uint32, stock: 300B, weight: 10}
   cache: {dir: /scratch/longstride, size: 1 TB}
-# Four rows for each group of 8 GPUs: with fewer, gathering a layer's weights would outlast its matmuls.
+# Four rows for each group of 8 GPUs: with fewer, the all-gather of a layer's weights would outlast its matmuls.
 train: {batch_size: 2560, length: 10T tokens}
 # At 400 Gb/s, gradients in float32 would take longer to send than to compute.
 optimizer: {lr: 8e-5, warmup: 100B tokens, final_lr_ratio: 0.01, reduce_dtype: mixed}

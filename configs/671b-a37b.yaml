@@ -1,4 +1,4 @@
-# DeepSeek-V3's shape, with its module for multi-token prediction, on 2,048 H200s.
+# DeepSeek-V3's shape (MoE, MLA and multi-token prediction), on 2,048 H200s.
 model:
   layers: 61
   dim: 7168

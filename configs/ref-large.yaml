@@ -1,4 +1,4 @@
-# The CPU benchmarks' second shape, so that the tuning is not for one: 81.8M parameters and rows of 1,024 tokens.
+# A second model for the CPU benchmarks, so that tuning does not suit only one: 81.8M parameters, rows of 1,024 tokens.
 extends: ref-small
 model: {layers: 8, dim: 768, heads: 12, kv_heads: 12, mlp_dim: 2048, vocab_size: 16384}
 data: {seq_len: 1024}

@@ -1,4 +1,4 @@
-# `smoke` with DeepSeek-V3's blocks, trained with Muon and QK-clip: offline, on a CPU.
+# `smoke` with DeepSeek-V3's MLA, MoE and multi-token prediction, trained with Muon and QK-clip: offline, on a CPU.
 run: {dir: runs/smoke-deepseek}
 model:
   layers: 2

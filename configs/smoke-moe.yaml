@@ -1,4 +1,4 @@
-# `smoke` as a mixture of experts: offline, on a CPU.
+# `smoke` as a mixture of experts (MoE): offline, on a CPU.
 run: {dir: runs/smoke-moe}
 model:
   layers: 2

@@ -1,4 +1,4 @@
-"""A whole model: every layer has one norm, and attention and a GELU MLP side by side after it, as in GPT-J and PaLM."""
+"""A whole layer as one part: a single norm, and then attention and a GELU MLP side by side, as in GPT-J and PaLM."""
 
 from longstride.trainer.extensions import Activation, Part, Weight, register
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.kernels.experts import Experts
 from longstride.trainer.parallel.axes import AXES
 from longstride.trainer.parallel.sharding import Sharding

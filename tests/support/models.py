@@ -12,8 +12,8 @@ from longstride.data.batch import Batch
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import with_overrides
 from longstride.trainer.engine.gradients import loss_and_gradients
-from longstride.trainer.model.params import flatten
-from longstride.trainer.model.slots import stored_shapes, stored_weights
+from longstride.trainer.model.params import flatten, nest
+from longstride.trainer.model.slots import layer_slots, mtp_slots, stacks, stored_shapes, stored_weights, tables
 from longstride.trainer.model.transformer import Transformer
 from longstride.trainer.parallel.mesh import build_mesh
 
@@ -74,7 +74,25 @@ def defined_gradients(model, params, batch):
     """`nnx.grad` of the module, laid out like `params`."""
     module = Transformer(model, params=params)
     nnx.update(module, nnx.jit(nnx.grad(Transformer.loss))(module, batch))
-    return jax.device_get(module.stored_params())
+    return jax.device_get(_as_stored(module))
+
+
+def _as_stored(module):
+    """A `Transformer`'s weights as a checkpoint holds them."""
+
+    def by_path(parts):
+        return {part._slot.paths(part._spec.model)[name]: x for part in parts for name, x in part._values().items()}
+
+    config, layers = module.config, [*module.layers, *(each.layer for each in module.mtp)]
+    stored = {name: getattr(module, name)[...] for name in tables(config)}
+    stored |= by_path(filter(None, [module.final_norm, module.output]))
+    for slots, each in zip(mtp_slots(config), module.mtp, strict=True):
+        stored |= by_path([each.join.embedding_norm, each.join.hidden_norm, each.final_norm])
+        stored[slots.projection_path] = each.join.projection[...]
+    for name, stack in stacks(config).items():
+        found = [by_path(getattr(layers[n], slot.name) for slot in layer_slots(stack.model)) for n in stack.layers]
+        stored |= {f"{name}/{path}": jnp.stack([layer[path] for layer in found]) for path in found[0]}
+    return nest(stored)
 
 
 def assert_engine_follows_definition(config, mesh, batch):

@@ -1,4 +1,4 @@
-"""`longstride compile`."""
+"""`longstride compile`: compiles the training step for a GPU cluster, on a machine that needs no GPU."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 def compile_for_cluster(
     source: ConfigArgument,
     overrides: OverridesArgument = None,
-    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled program's text.")] = None,
+    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the compiled HLO to this file.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compile the step for the config's `cluster:`, with no GPU, and show each device's memory, traffic and time."""
+    """Compile the training step for the config's `cluster:`, and show each GPU's memory, traffic and estimated time.
+
+    It needs the `compile` extra, but no GPU, driver or corpus. With no `cluster:` it assumes H100s in hosts of eight.
+    With phases it takes the largest batch. It exits 1 if the step does not fit in memory.
+    """
     from longstride.tools.compile.target import describe_target, load_gpu_compiler
     from longstride.tools.planner.layouts import refuse_misfit
     from longstride.trainer.run.vocabulary import load_run_config

@@ -1,1 +1,1 @@
-"""Compiling a step for a cluster that is not there."""
+"""Compiles the training step for a GPU cluster without having one, and estimates the step's time."""

@@ -24,20 +24,20 @@ class Collective:
     devices: int
     calls: int
     bytes: int
-    """Of the whole arrays: after a gather, or before a scatter."""
+    """The size of the whole arrays: after an all-gather, or before a reduce-scatter."""
     largest: int
     """The bytes of the largest of those arrays."""
 
     @property
     def bytes_sent(self) -> int:
-        """By each device."""
+        """What each device sends."""
         if self.kind == "collective-permute":
             return self.bytes
         return (2 if self.kind == "all-reduce" else 1) * self.bytes * (self.devices - 1) // self.devices
 
 
 def launched_by(instruction: Instruction, mesh: Mapping[str, int]) -> list[Collective]:
-    """One for each dtype that it moves. Empty if it is no collective."""
+    """The collectives that an instruction launches, if any: one for each dtype that it moves."""
     if (kind := instruction.opcode.removesuffix("-start")) not in _KINDS:
         return []
     group = _first_group(instruction.attributes, math.prod(mesh.values()))
@@ -51,7 +51,7 @@ def launched_by(instruction: Instruction, mesh: Mapping[str, int]) -> list[Colle
 
 
 def collectives(module: Module, mesh: Mapping[str, int]) -> list[Collective]:
-    """All of a step's. Those that move the most come first."""
+    """All the collectives of a step, with those that move the most bytes first."""
     calls: Counter[tuple[str, str, tuple[str, ...], int]] = Counter()
     moved, largest = calls.copy(), calls.copy()
     for instruction, times in module.executed():

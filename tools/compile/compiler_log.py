@@ -1,4 +1,4 @@
-"""What XLA says while it compiles. It writes straight to the process's stderr."""
+"""Captures XLA's messages while it compiles. XLA writes them straight to the process's stderr."""
 
 import contextlib
 import logging

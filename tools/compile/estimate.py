@@ -1,4 +1,4 @@
-"""Estimates a compiled step's time, by playing XLA's schedule on a timeline."""
+"""Estimates a compiled step's time, by running through XLA's schedule on a simulated timeline."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _COPIES = ("copy", "copy-start", "transpose", "slice", "dynamic-slice")
 
 @dataclass(frozen=True)
 class Kernel:
-    """The kernels of one kind with the same results, over a step."""
+    """A step's totals for the kernels that have the same name and the same result shapes."""
 
     name: str
     calls: int
@@ -44,7 +44,7 @@ class Attention(NamedTuple):
 
 
 def memory_traffic(module: Module) -> list[Kernel]:
-    """Of all kernels but matmuls and attention. Those that move the most come first."""
+    """The bytes moved by all kernels other than matmuls and attention, with those that move the most first."""
     calls: Counter[str] = Counter()
     moved = calls.copy()
     for instruction, times in module.executed():
@@ -57,7 +57,7 @@ def memory_traffic(module: Module) -> list[Kernel]:
 
 
 def product_flops(module: Module) -> Counter[str]:
-    """Of a step, as `fp8_products`, the experts' `grouped_products`, other `products`, and `attention`."""
+    """A step's FLOPs by kind: `fp8_products`, the experts' `grouped_products`, other `products`, and `attention`."""
     total: Counter[str] = Counter()
     for instruction, times in module.executed():
         total.update({kind: times * flops for kind, flops in _flops(module, instruction).items()})
@@ -70,12 +70,12 @@ def host_waits(module: Module) -> int:
 
 
 def largest_workspace(module: Module) -> int:
-    """Among cuDNN's calls."""
+    """The most scratch memory that one of cuDNN's calls needs."""
     return max((found.workspace for each, _ in module.executed() if (found := attention(module, each))), default=0)
 
 
 def play(module: Module, mesh: Mapping[str, int], rates: Rates, computation: str | None = None) -> Timeline:
-    """A copy that XLA runs asynchronously advances only beside matmuls and attention, which leave the memory idle."""
+    """Simulates a computation. An asynchronous copy advances only during matmuls and attention, when memory is idle."""
     timeline, ends = Timeline(), defaultdict[str, float](float)
     copying: dict[str, float] = {}
     for instruction in module.body(computation or module.entry):
@@ -120,7 +120,7 @@ def attention(module: Module, instruction: Instruction) -> Attention | None:
 
 
 def _busy(module: Module, instruction: Instruction, rates: Rates) -> tuple[str, float]:
-    """The time of a matmul or of attention."""
+    """For a matmul or a call of attention: which part of the timeline it counts in, and its seconds."""
     if found := attention(module, instruction):
         return "attention", rates.attention_seconds(found.call, found.seen, found.is_backward)
     if not (flops := _flops(module, instruction)):

@@ -1,4 +1,4 @@
-"""Reads the text of a compiled program: its instructions, and how often one step runs each."""
+"""Parses a compiled program's HLO text: its instructions, and how often one step runs each."""
 
 import math
 import re
@@ -43,7 +43,7 @@ class Instruction:
 class Module:
     def __init__(self, text: str) -> None:
         self.experts = ExpertWork()
-        """What to expect where that depends on the data."""
+        """The expected work of the experts. It depends on the data, so the program does not show it."""
         self._bodies: dict[str, dict[str, Instruction]] = {}
         name = self.entry = ""
         for line in text.splitlines():
@@ -54,7 +54,7 @@ class Module:
                 self._bodies.setdefault(name, {})[instruction.name] = instruction
 
     def body(self, computation: str) -> list[Instruction]:
-        """In the order in which XLA has scheduled them."""
+        """A computation's instructions, in the order in which XLA has scheduled them."""
         return list(self._bodies[computation].values())
 
     def operands(self, instruction: Instruction) -> list[Instruction]:
@@ -64,7 +64,7 @@ class Module:
         return [name for name in _NAME.findall(instruction.attributes) if name in self._bodies]
 
     def calls(self, instruction: Instruction) -> list[tuple[str, int]]:
-        """The computations that it runs, other than a fused one, and how often. Both sides of a conditional count."""
+        """The unfused computations that an instruction runs, and how often. Both sides of a conditional count."""
         times = self._trips(instruction) if instruction.opcode == "while" else int(instruction.opcode in _CALLERS)
         return [(callee, times) for callee in self.callees(instruction) if times]
 
@@ -76,7 +76,7 @@ class Module:
                 yield from self.executed(callee, times * trips)
 
     def host_waits(self, instruction: Instruction) -> int:
-        """The host reads a conditional's choice, and the condition of a loop whose length XLA does not know."""
+        """The host waits to read a conditional's choice, and the condition of a loop of unknown length."""
         if instruction.opcode == "while" and "known_trip_count" not in instruction.attributes:
             return self._trips(instruction) + 1
         return int(instruction.opcode == "conditional")

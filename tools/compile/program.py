@@ -27,7 +27,7 @@ _KERNELS_SHOWN = 12
 class Estimate(StepTime):
     host_waits: int
     bytes_per_token: float
-    """Moved outside matmuls and attention."""
+    """Memory traffic outside matmuls and attention."""
     kernels: list[estimate.Kernel]
     assumed_rates: dict[str, float]
 
@@ -45,7 +45,7 @@ class Program:
     """The step's arguments and results on one device: the state, and a little for the batch."""
     temporary_bytes: int
     workspace_bytes: int
-    """Of cuDNN's largest call. It is not in `temporary_bytes`."""
+    """The scratch memory of cuDNN's largest call. It is not in `temporary_bytes`."""
     collectives: list[Collective]
     largest_arrays: list[hlo.Array]
     flops: dict[str, int]

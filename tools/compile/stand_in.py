@@ -1,4 +1,4 @@
-"""Compiles a step that calls cuDNN, which needs a driver even to compile, without one.
+"""Compiles a step without a GPU driver, although cuDNN needs one even to compile.
 
 The step is traced and lowered exactly as on a GPU. Then cuDNN's calls are given a name that XLA does not know, so it
 leaves them opaque, with their real operands, results and layouts, and the workspace that cuDNN would ask for.
@@ -31,7 +31,7 @@ def cudnn_present(target: Target) -> Iterator[None]:
 
 
 def mosaic_for(target: Target) -> contextlib.AbstractContextManager[Any]:
-    """Mosaic would lower a kernel for Hopper whenever the default device is a CPU."""
+    """Makes Mosaic lower for the target. When the default device is a CPU, it would always lower for Hopper."""
     from jax.experimental.mosaic.gpu import core, utils
 
     holder = utils if hasattr(utils, "_infer_arch") else core  # It moved in jax 0.11.

@@ -1,4 +1,4 @@
-"""Devices that are not there: XLA's GPU compiler needs only a description of them."""
+"""Describes the cluster to compile for. XLA's GPU compiler needs only a description of the devices."""
 
 import importlib
 import math
@@ -33,7 +33,7 @@ class Target:
 
     @property
     def nvlink_domain(self) -> int:
-        """A host's GPUs, or on NVL72 racks the most that the job can take of each rack, as evenly as it must."""
+        """The GPUs that NVLink joins: one host's, or on NVL72 racks the largest equal share of each rack."""
         hosts = (n for n in range(1, self.gpu.rack // self.gpus_per_host + 1) if self.hosts % n == 0)
         return max(hosts, default=1) * self.gpus_per_host
 
@@ -44,7 +44,7 @@ class Target:
 
 
 def describe_target(config: Config) -> Target:
-    """From the `cluster:` section. By default, H100s in hosts of eight, and as few as the mesh allows."""
+    """The cluster in the config's `cluster:` section. By default H100s in hosts of eight, as few as the mesh allows."""
     cluster = config.cluster
     gpu = find_gpu(cluster.gpu or _USUAL_GPU)
     if gpu is None:

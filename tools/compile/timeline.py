@@ -1,6 +1,6 @@
-"""The one model of a step's time: kernels run one after another, and collectives run beside them and slow them down.
+"""The model of a step's time: kernels run one after another, and collectives overlap them and slow them down.
 
-`compile` plays XLA's own schedule on it, and `plan` a sketch of that schedule. Imports no JAX.
+`compile` simulates XLA's own schedule on this timeline, and `plan` an approximation of it. Imports no JAX.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,7 +13,8 @@ from longstride.trainer.config import Config
 from longstride.trainer.costs.size import flops_per_token
 
 PARTS = ("products", "attention", "memory", "contention", "collectives", "host")
-"""Where the time goes. `contention` is what kernels lose to collectives, and the last two are waits."""
+"""Where the time goes. `products` are matmuls, `contention` is what kernels lose to collectives, and the last two are
+waits."""
 
 
 class Timeline:
@@ -24,7 +25,7 @@ class Timeline:
         """The start, the end and the slowdown of each collective that has not ended."""
 
     def compute(self, part: str, seconds: float) -> None:
-        """A kernel that takes this long when it has the GPU to itself."""
+        """Runs a kernel that takes `seconds` when it has the GPU to itself."""
         started, left = self.now, seconds
         while left > 0 and (running := [each for each in self._running if each[1] > self.now]):
             self._running, speed = running, 1.0
@@ -40,7 +41,7 @@ class Timeline:
         self.spent["contention"] += max(0.0, self.now - started - seconds)
 
     def start(self, transfer: Transfer, stream: object) -> float:
-        """Returns the time of its end. Collectives on one stream take turns."""
+        """Starts a collective, and returns the time at which it ends. Collectives on one stream take turns."""
         start = max(self.now, self._free_at.get(stream, 0.0))
         self._free_at[stream] = start + transfer.seconds
         self._running.append((start + transfer.latency, start + transfer.seconds, transfer.slowdown))
@@ -51,7 +52,7 @@ class Timeline:
         self.now = max(self.now, until)
 
     def repeat(self, spent: Mapping[str, float], times: float) -> None:
-        """A loop, given what one turn spends."""
+        """Runs a loop, given what one iteration spends on each part."""
         for part, seconds in spent.items():
             if part in ("products", "attention", "memory"):
                 self.compute(part, times * seconds)
@@ -63,7 +64,7 @@ class Timeline:
 class StepTime:
     step_seconds: float
     step_seconds_range: tuple[float, float]
-    """With every rate at its best, and with every rate at its worst."""
+    """The step's time with every assumed rate at its best, and with every one at its worst."""
     mfu: float
     mfu_range: tuple[float, float]
     seconds: dict[str, float]

@@ -13,7 +13,8 @@ from longstride.tools.hf.family import FULL, LINEAR, SLIDING, Family, OfLayer, O
 from longstride.tools.hf.folding import check_foldable
 from longstride.tools.hf.rope_settings import SCALING_KEYS, read_scaling, rope_type, stated_ropes, written_scaling
 from longstride.trainer.config.loader import validate
-from longstride.trainer.config.model import ModelConfig, PartsConfig
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.config.parts import PartsConfig
 from longstride.trainer.model.layer_kinds import layer_kinds, shortest_period, stack_model
 
 NO_BALANCING_BIAS = (

@@ -26,7 +26,8 @@ from longstride.tools.hf.tensors import EMBEDDING, HEAD, Tensor, mtp_groups, ten
 from longstride.tools.hf.token_ids import stated_tokens
 from longstride.tools.hf.tokenizer_files import model_tokenizer, tokenizer_files
 from longstride.trainer.checkpoint.piecewise import Pieces, write_in_pieces
-from longstride.trainer.config.model import ModelConfig, MtpConfig
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.config.parts import MtpConfig
 from longstride.trainer.costs.size import parameter_count
 from longstride.trainer.evaluation.stored_tokenizer import tokenizer_item
 from longstride.trainer.model.slots import stored_shapes, stored_weights

@@ -3,7 +3,7 @@
 from typing import Any
 
 from longstride.tools.hf.family import FULL, SLIDING, Settings
-from longstride.trainer.config.model import RopeScaling
+from longstride.trainer.config.rope import RopeScaling
 
 SCALING_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_length"),

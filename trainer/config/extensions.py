@@ -13,14 +13,14 @@ CALLBACKS = Registry("callback", redefinable=True)
 
 
 class Hashable(dict[str, Any]):
-    """So that a section that holds one can be a static argument of a compiled function."""
+    """A dict that can be hashed, so that a config that holds one can be a static argument of a jitted function."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
 
 
 def _option(value: Any) -> Any:
-    """No field's type says what the text means, so whatever JSON reads as a number or a boolean is one."""
+    """An option has no declared type, so a text that JSON reads as a number or a boolean becomes one."""
     if not isinstance(value, str | int | float):
         raise ValueError("an option is a number, true, false or a text")
     with contextlib.suppress(TypeError, ValueError, RecursionError):
@@ -40,6 +40,7 @@ Options = Annotated[dict[str, Annotated[bool | int | float | str, BeforeValidato
 
 class ExtensionsConfig(Section):
     modules: tuple[Annotated[str, AfterValidator(_module)], ...] = ()
-    """Module names or .py files, imported when a command is given this config. Their code is pinned."""
+    """Module names or .py files to import when a command is given this config. A checkpoint records a hash of their
+    code, so a resume after an edit needs `--accept-changes`."""
     callbacks: dict[str, SecretOptions[Options]] = {}
-    """The registered callbacks that run, each with its options."""
+    """The registered callbacks to run, by name, each with its options."""

@@ -1,4 +1,4 @@
-"""The `mesh:` and `xla:` sections."""
+"""The `mesh:` section, which says how the devices share the work, and the `xla:` section, for the compiler."""
 
 import math
 import re
@@ -12,24 +12,24 @@ from longstride.data.base.schema import LocalPath, Positive, Section, Size
 
 class MeshConfig(Section):
     data: Size | Literal["auto"] = "auto"
-    """Copies of the state. `auto` is 1, or the devices that are left if `fsdp` is a number."""
+    """Data parallelism: replicas of the state. `auto` is 1, or the remaining devices if `fsdp` is a number."""
     fsdp: Size | Literal["auto"] = "auto"
-    """Devices that split both the state and the batch. `auto` takes all that are left."""
+    """FSDP (ZeRO-3): devices that split both the state and the batch. `auto` takes all the remaining devices."""
     tensor: Positive = 1
-    """Devices that split each layer's products."""
+    """Tensor parallelism: devices that split each layer's matmuls, and the vocabulary."""
     expert: Positive = 1
-    """Devices that split the batch, and the experts of a mixture."""
+    """Expert parallelism: devices that split the experts of an MoE, and the batch."""
     context: Positive = 1
-    """Devices that split each row, and the state."""
+    """Context parallelism (Ulysses): devices that split the tokens of each row, and the state."""
     pipeline: Positive = 1
-    """Stages that compute different layers. They split the state too."""
+    """Pipeline parallelism: stages that compute different layers. They split the batch and the state too."""
 
     @property
     def least_devices(self) -> int:
         return math.prod(size for _, size in self if size != "auto")
 
     def sizes(self, devices: int) -> dict[str, int]:
-        """Of each axis, on this many devices."""
+        """The size of each axis on this many devices."""
         needed, exact = self.least_devices, "auto" not in (self.data, self.fsdp)
         if devices % needed or (exact and devices != needed):
             named = [f"{axis}={size}" for axis, size in self if size != 1 or axis in ("data", "fsdp", "tensor")]
@@ -41,29 +41,28 @@ class MeshConfig(Section):
         sizes["fsdp" if self.fsdp == "auto" else "data"] *= devices // needed
         return sizes
 
-    def shape(self, devices: int) -> tuple[int, int, int]:
-        """The sizes of (data, fsdp, tensor) on this many devices."""
-        sizes = self.sizes(devices)
-        return sizes["data"], sizes["fsdp"], sizes["tensor"]
-
 
 class XlaConfig(Section):
     flags: tuple[str, ...] = ()
-    """Added to XLA_FLAGS. They win over ours, and the environment's win over them."""
+    """More XLA flags, as a list or one string. They override Longstride's own, and `XLA_FLAGS` overrides them. A flag
+    that this jaxlib does not accept is an error."""
     overlap: bool = True
-    """On GPUs, set the flags that hide communication behind computation."""
+    """On GPUs, overlap collectives with computation. This turns on XLA's latency-hiding scheduler and double-buffered
+    loops, combines a layer's collectives, and turns XLA's own rematerialization off."""
     deterministic: bool = False
-    """On GPUs, use only kernels that give the same bits on every run. A CPU always does."""
+    """On GPUs, use only kernels that repeat bit for bit, with no autotuning and with `NCCL_ALGO=Ring`. A CPU needs no
+    setting."""
     compilation_cache: bool = True
-    """Keep compiled programs, so that a restart need not compile."""
+    """Keep compiled programs on disk, so that a restart need not compile. Several CPU processes cannot use it."""
     cache_dir: LocalPath | None = None
-    """By default `longstride/xla` in the user's cache folder."""
+    """Where compiled programs are kept. By default `JAX_COMPILATION_CACHE_DIR`, or else `longstride/xla` under
+    `XDG_CACHE_HOME` or `~/.cache`. Put it on shared storage. Whoever can write there can run code in your job."""
     keep_freed_memory: bool = True
     """On CPUs, stop glibc from giving the step's buffers back to the system after every step."""
     trace_from: Positive | None = None
-    """The first step of a profiler trace."""
+    """The first step to profile. Rank 0 writes the trace to `trace/` in the run folder."""
     trace_steps: Positive = 3
-    """How many steps it covers."""
+    """How many steps to profile."""
 
     @field_validator("flags", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The `optimizer:` section."""
+"""The `optimizer:` section: the optimizer, the learning-rate schedule and the handling of gradients."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
@@ -22,63 +22,67 @@ SCHEDULES = Registry(
 
 class MuonConfig(Section):
     momentum: float = Field(default=0.95, ge=0, lt=1)
-    """The decay of the running gradient that is made orthogonal."""
+    """The decay of Muon's Nesterov momentum."""
     steps: Positive = Field(default=5, le=100)
     """The number of Newton-Schulz iterations."""
     exclude: tuple[str, ...] = ()
-    """Patterns of matrices that AdamW trains, as it does tables, routers, norms and biases."""
+    """Name patterns of matrices to leave to AdamW, which always trains the embedding, output layer and routers."""
 
 
 class OptimizerConfig(Section):
     kind: str = "adamw"
-    """`adamw`, `muon`, or a registered name."""
+    """The optimizer: `adamw`, `muon`, or a name that an extension has registered."""
     options: Options = {}
-    """For a registered optimizer, which reads no `beta1`, `beta2`, `eps` or `first_moment_dtype`."""
+    """Options for a registered optimizer. It does not read `beta1`, `beta2`, `eps` or `first_moment_dtype`."""
     muon: MuonConfig = MuonConfig()
     lr: float = Field(default=3e-4, ge=0)
-    """The peak rate."""
+    """The peak learning rate."""
     schedule: _Schedule | str = "cosine"
-    """The shape after the warm-up: one of these, or a registered name. `wsd` is stable, then linear."""
+    """The schedule after the warm-up, built in or registered. `wsd` (warmup-stable-decay) ends in a linear decay."""
     schedule_options: Options = {}
-    """For a registered schedule."""
+    """Options for a registered schedule."""
     warmup: PartLength = Span(10, "steps")
-    """A linear rise. Its unit, steps or tokens, is the one by which the whole schedule advances. A percentage,
-    here and in `decay`, is of the horizon."""
+    """The length of the linear warm-up. Its unit, steps or tokens, is the unit in which the whole schedule advances. A
+    percentage, here and in `decay`, is a share of `horizon`."""
     decay: PartLength | None = None
-    """The last part of a `wsd` schedule. By default a fifth of the horizon."""
+    """The length of the final decay in a `wsd` schedule. By default a fifth of `horizon`."""
     horizon: Length | None = None
-    """Where the schedule reaches its final rate, and stays. By default the end of the run."""
+    """Where the schedule reaches its final learning rate, and stays there. By default the end of the run. Set it to
+    lengthen a run without changing its schedule."""
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
-    """The rate at the horizon, as a share of `lr`."""
+    """The learning rate at `horizon`, as a share of `lr`."""
 
     beta1: float = Field(default=0.9, ge=0, lt=1)
     """The decay of AdamW's first moment."""
     beta2: float = Field(default=0.95, ge=0, lt=1)
     """The decay of AdamW's second moment."""
     eps: float = Field(default=1e-8, gt=0)
-    """Added to the root of the second moment."""
+    """AdamW's epsilon, which is added to the square root of the second moment."""
     weight_decay: float = Field(default=0.1, ge=0)
-    """Multiplied by the rate, as in PyTorch."""
+    """Decoupled weight decay. It is multiplied by the learning rate, as in PyTorch."""
     clip_norm: float | None = Field(default=1.0, gt=0)
-    """The limit on the norm of all gradients together. `null` turns clipping off."""
+    """Gradient clipping: the limit on the global norm. `null` turns it off. The logged `grad_norm` is from before."""
     qk_clip: float | None = Field(default=None, gt=0)
-    """QK-clip's limit on attention's logits, such as 100. A head that passes it has its q and k weights scaled down."""
+    """QK-clip's limit on attention logits, such as 100. After each update, a head that passed it has its q and k
+    weights scaled down, unless they are frozen. It cannot be combined with `model.qk_norm`."""
 
     lr_multipliers: dict[str, Annotated[float, Field(ge=0)]] = {}
-    """By pattern of a weight's name, like `{embedding: 4, "layers/mlp/*": 0.5}`. Several matches multiply."""
+    """Factors on the learning rate, by pattern of a weight's name, like `{embedding: 4, "layers/mlp/*": 0.5}`. Several
+    matches multiply. A pattern that matches nothing is an error."""
     decay_multipliers: dict[str, Annotated[float, Field(ge=0)]] = {}
-    """The same for `weight_decay`. Norms and biases are never decayed."""
+    """Factors on `weight_decay`, written like `lr_multipliers`. Norms and biases are never decayed."""
     frozen: tuple[str, ...] = ()
-    """Patterns of weights that keep their values, have no moments and do not count in the gradient's norm."""
+    """Name patterns of weights that are not trained. They have no moments and do not count in the gradient norm."""
 
     first_moment_dtype: Literal["float32", "bfloat16"] = "float32"
-    """`bfloat16` saves a sixth of the state."""
+    """The dtype in which the first moment is stored. `bfloat16` saves a sixth of AdamW's training state."""
     reduce_dtype: Literal["float32", "mixed", "bfloat16"] = "float32"
-    """The dtype in which gradients are sent between devices and summed. `mixed` sends bfloat16 and sums in float32."""
+    """The dtype in which gradients are sent between devices and summed. `bfloat16` rounds the sum at every hop. `mixed`
+    sends bfloat16 by an all-to-all and sums in float32, but still sends float32 along `mesh.data`."""
     initial_loss_scale: MayChange[float] = Field(default=2.0**15, ge=1, le=MAX_LOSS_SCALE)
-    """For float16."""
+    """With float16, the first loss scale. An overflow halves the scale, down to 1."""
     loss_scale_window: Positive = Field(default=2000, lt=2**31)
-    """With float16, this many finite steps in a row double the loss scale."""
+    """With float16, this many steps in a row without an overflow double the loss scale, up to 2^24."""
 
     def find_schedule(self) -> Callable[[Any], Any]:
         """A function from a `SchedulePoint` to a share of `lr`."""

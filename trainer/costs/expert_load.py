@@ -4,24 +4,24 @@ import math
 from statistics import NormalDist
 from typing import NamedTuple
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.costs.memory import StepMemory
 from longstride.trainer.kernels.expert_tiles import GPU_TILE, exchange_size, tile_count
 
 
 class ExpertWork(NamedTuple):
-    """For one chunk of rows in one layer."""
+    """The experts' work for one chunk of rows in one layer."""
 
     rounds: int = 1
-    """Of the exchange along `mesh.expert`."""
+    """How many rounds of all-to-all it takes along `mesh.expert`."""
     rows: int = 0
-    """Of the buffers that a round's choices are sorted into."""
+    """The length of the buffers that a round's routed tokens are sorted into."""
     in_use: float = 1.0
-    """The share of those that the grouped kernel multiplies."""
+    """The share of those rows that the grouped kernel multiplies."""
 
 
 def expert_work(config: ExpertsConfig | None, step: StepMemory, spread: float) -> ExpertWork:
-    """If the experts' shares of the tokens have this standard deviation over their mean."""
+    """The busiest GPU's work. `spread` is the standard deviation of the experts' loads, as a share of their mean."""
     if config is None:
         return ExpertWork()
     devices, tokens = step.sizes["expert"], int(step.tokens) // step.chunks

@@ -29,21 +29,21 @@ class LayerGroup(NamedTuple):
 
 
 Remat = tuple[LayerGroup, ...]
-"""Layers are counted from the first after any leading dense ones. Those keep what the first group keeps."""
+"""What each layer keeps. Layers are counted after any leading dense ones, which keep what the first group keeps."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """On one device, in bytes."""
+    """What one device holds during a step, in bytes."""
 
     state: float
     gradients: float
     gathered_weights: float
-    """With the copy of its own shards in the compute dtype."""
+    """This includes the copy of the device's own shards in the compute dtype."""
     activations: float
     logits: float
     workspace: float
-    """Of cuDNN's backward pass."""
+    """The scratch memory of cuDNN's backward pass."""
     total: float
     available: float | None
     fits: bool | None
@@ -62,14 +62,14 @@ def estimate_memory(
     device_memory: float | None,
     generation: int | None = None,
 ) -> Memory:
-    """For the most demanding of a run's shapes."""
+    """The memory for whichever of a run's batch shapes needs the most."""
     available = device_memory and GPU_MEMORY_FRACTION * device_memory
     steps = (StepMemory(config, sizes, shape, generation) for shape in shapes)
     return max((step.estimate(step.remat(available), available) for step in steps), key=lambda memory: memory.total)
 
 
 def row_chunks(sizes: Sizes, rows: int) -> int:
-    """Where layers exchange activations, a device's rows go in two halves, and each hides the other's exchanges."""
+    """2 if layers send activations between devices: one half of the rows computes while the other half is sent."""
     return 2 if devices_along(sizes, ("tensor", "context", "expert", "pipeline")) > 1 and rows % 2 == 0 else 1
 
 
@@ -78,7 +78,7 @@ def width_of(dtype: str) -> int:
 
 
 class StepMemory:
-    """For a batch of `shape` (rows, seq_len) on a mesh of `sizes`, of GPUs of this major compute capability."""
+    """Estimates memory for a (rows, seq_len) `shape` on a mesh of `sizes`. `generation` is the compute capability."""
 
     def __init__(self, config: Config, sizes: Sizes, shape: tuple[int, ...], generation: int | None = None) -> None:
         model = config.model
@@ -91,12 +91,12 @@ class StepMemory:
         mixing = (slot.part(each) for each, slot in all_slots(model) if slot.mixes_tokens(each))
         self._of_whole_rows = {name for part in mixing for name in part.activations(self.seq_len)}
         self.windows = Counter(kind.window for kind in layer_kinds(model))
-        """How many layers have each."""
+        """How many layers have each sliding window."""
         self._block = len(pipeline_block(model))
         self._lay_out(sizes, config.train.microbatches)
 
     def on(self, sizes: Sizes, microbatches: int) -> Self:
-        """The same step in another layout. This is much faster than starting afresh."""
+        """The same step on another mesh, or with other microbatches. This is much faster than making a new one."""
         other = copy.copy(self)
         other._lay_out(sizes, microbatches)
         return other
@@ -110,22 +110,22 @@ class StepMemory:
         self.turns = model.layers + model.mtp_depth + idle
         """How many layers a device computes in a pass, and keeps activations for."""
         self.stage_layers = (stages > 1) * math.ceil(blocks / stages) * self._block
-        """How many a stage of a pipeline holds whole."""
+        """How many layers' gathered weights a pipeline stage holds."""
         self.rows = math.ceil(self._batch / (batch_parts(sizes) * self.passes))
         self.chunks = row_chunks(sizes, self.rows)
         self.tokens = self.rows * self.seq_len / sizes["context"]
-        """Of a microbatch, on the devices that share it along `tensor`."""
+        """The tokens of a microbatch, which the devices along `tensor` share."""
         self.row_padding = (
             math.ceil(self.rows / self.chunks / sizes["context"]) * sizes["context"] * self.chunks / self.rows
         )
-        """How many times more tokens a part gets that needs whole rows, if those do not divide along `context`."""
+        """The factor by which padding inflates a part that needs whole rows, if they do not divide along `context`."""
         self.table_weights, self._all_weights = map(self._gathered, self._weights)
         self.layer_weights = sum(share * self._gathered(weights) for share, weights in self._kinds)
         documents, devices = Packing.of(self._config.data).mask_attention, devices_along(sizes, ("tensor", "context"))
         rows, slots = self.rows // self.chunks, row_slots(model, documents)
         heads, kv_heads = max(1, model.heads // devices), math.lcm(model.kv_heads, devices) // devices
         self.attention = Call(rows, slots, self.seq_len, self.seq_len, heads, kv_heads, model.head_dim)
-        """One call, before its backward pass is cut into chunks."""
+        """One call of cuDNN, before its backward pass is cut into chunks."""
         self.workspace, generation = 0, self.generation
         self.uses_cudnn = model.attention in ("auto", "cudnn") and not obstacle(model, generation, documents)
         if self.uses_cudnn:
@@ -145,7 +145,7 @@ class StepMemory:
         for name in sorted(work, key=lambda name: -work[name] / self._bytes(name)):
             if (count := max(0, int(room // self._bytes(name)))) < self.turns:
                 first = max(len(layers) - count, int(self.turns > len(layers)))
-                first += -first % self._block  # Each part of a hybrid's pattern that is left over is compiled anew.
+                first += -first % self._block  # A split within a hybrid's period would mean more to compile.
                 groups = LayerGroup(layers[:first], kept), LayerGroup(layers[first:], kept | {name})
                 return tuple(group for group in groups if group.layers)
             kept, room = kept | {name}, room - self.turns * self._bytes(name)
@@ -166,7 +166,7 @@ class StepMemory:
         kept = [len(group.layers) * self._kept_bytes(group.keeps) for group in remat]
         parts = (
             self._state_bytes * own,
-            # The tables' gradients are summed whole. Two layers' are on their way to being scattered.
+            # Embedding and output gradients are held whole. Two layers' gradients await their reduce-scatter.
             4 * ((of_stage or of_layers) + table) + 2 * reduced * layer * (self._shards > 1),
             operand * ((of_stage or (operand < 4) * of_layers) + 2 * layer) + width * table,
             sum(kept) + (self.turns - self._layers) * self._kept_bytes(remat[0].keeps) + self._working_bytes(),
@@ -178,7 +178,7 @@ class StepMemory:
         return Memory(*parts, total, available, None if available is None else total <= available)
 
     def _gathered(self, weights: Iterable[Weight]) -> float:
-        """How many of their numbers a device has, once it has gathered them."""
+        """How many elements of these weights a device holds after the all-gather."""
 
         def devices(weight: Weight) -> int:
             return math.prod(self.sizes[a] for a in ("expert", "tensor") if weight.axes.keys() & MESH_AXES[a].splits)
@@ -196,7 +196,7 @@ class StepMemory:
         return self._layer_bytes() + (2 + sent) * self._tensor * self._bytes_of(self._model.dim)
 
     def _layer_bytes(self) -> float:
-        """Each named activation comes with about one more of its size."""
+        """All of one layer's activations. Each named one comes with about one unnamed one of the same size."""
         scores = 2 * self._model.heads * self.seq_len if self._model.attention == "reference" else 0
         return 2 * sum(map(self._bytes, self.activations)) + self._bytes_of(scores)
 

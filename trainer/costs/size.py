@@ -27,18 +27,18 @@ from longstride.trainer.model.weight import Activation
 
 
 def parameter_count(model: ModelConfig) -> int:
-    """Without the rows that pad the vocabulary."""
+    """The trained parameters, without the rows that pad the vocabulary."""
     padding = len(tables(model)) * (model.padded_vocab - model.vocab_size) * model.dim
     return sum(math.prod(weight.shape) for weight in stored_weights(model).values() if weight.trained) - padding
 
 
 def active_parameter_count(model: ModelConfig) -> int:
-    """Without the experts that a token does not go through."""
+    """The parameters without those of the experts that a token does not go through."""
     return parameter_count(model) - sum(count * part.idle_weights() for count, part in _parts(model))
 
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> int:
-    """The matmuls of the forward and backward passes, for MFU: no embedding look-up, and no score that is masked."""
+    """The FLOPs that count in MFU: the matmuls of both passes, without masked attention scores."""
     head = OUTPUT.part(model).flops(seq_len) if OUTPUT in outer_slots(model) else 2 * model.vocab_size * model.dim
     of_mtp = sum(head + each.projection.flops for each in mtp_slots(model))
     return 3 * (sum(count * part.flops(seq_len) for count, part in _parts(model)) + head + of_mtp)
@@ -68,7 +68,7 @@ def layer_activations(model: ModelConfig, seq_len: int) -> dict[str, Activation]
 
 
 def activations_of_kind(model: ModelConfig, seq_len: int) -> dict[str, Activation]:
-    """A sublayer's last matmul is needed again only by a norm after it."""
+    """What one kind of layer can keep. A sublayer's last matmul is recomputed only if a norm follows it."""
 
     def last_product(slot: Slot) -> int:
         part = slot.part(model)

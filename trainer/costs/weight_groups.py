@@ -15,7 +15,7 @@ from longstride.trainer.model.weight import Weight
 
 
 class Trained(NamedTuple):
-    """A weight that is not frozen."""
+    """How the optimizer treats a weight that is not frozen."""
 
     axes: dict[str, int]
     lr_multiplier: float
@@ -25,7 +25,7 @@ class Trained(NamedTuple):
 
 
 def trained_weights(config: Config) -> dict[str, Trained]:
-    """By path under `params`."""
+    """Each weight that is not frozen, by its path under `params`."""
     settings, grown = config.optimizer, growth(config.model)
     stored = {path: weight for path, weight in stored_weights(config.model).items() if weight.trained}
     frozen, excluded = _matching(stored, settings.frozen), _matching(stored, settings.muon.exclude)
@@ -55,7 +55,8 @@ def muon_groups(weights: Mapping[str, Trained]) -> list[dict[str, dict[str, int]
 
 
 def muon_flops(config: Config, devices: int) -> int:
-    """Of one device in a step. Each takes whole matrices, so more devices than matrices are no faster."""
+    """Muon's FLOPs on one device in a step. A device takes whole matrices, so more devices than matrices do not
+    help."""
     total = 0
     for group in muon_groups(trained_weights(config)):
         shapes = [tuple(axes.values()) for axes in group.values()]
@@ -65,7 +66,7 @@ def muon_flops(config: Config, devices: int) -> int:
 
 
 def optimizer_bytes(config: Config) -> int:
-    """Of its whole state. A registered optimizer is asked, with no array behind its arguments."""
+    """The size of the optimizer's whole state. For a registered optimizer it is found by `jax.eval_shape`."""
     weights = trained_weights(config)
     if config.optimizer.kind in OPTIMIZERS.built_in:
         first = 4 if config.optimizer.first_moment_dtype == "float32" else 2

@@ -1,1 +1,1 @@
-"""Runs the model fast on a mesh: the loops over the layers, gathering weights, overlap, the pipeline and remat."""
+"""Runs the model on a mesh: the layer loops, FSDP, overlap of collectives, pipelining and activation checkpointing."""

@@ -10,7 +10,8 @@ from longstride.trainer.engine.extras import accumulate
 from longstride.trainer.engine.layer_passes import LayerPasses
 
 Buffer = Any
-"""A pytree for each of some layers: arrays with a leading axis in a compiled loop, and otherwise a tuple."""
+"""One pytree for each layer: arrays with a leading layer axis in a compiled loop, and a tuple if layers are
+unrolled."""
 
 
 def new_buffer(count: int, like: Any, zeros: bool = False) -> Buffer:
@@ -36,12 +37,12 @@ def write(buffer: Buffer, index: Any, values: Any) -> Any:
 
 
 def add_to(totals: Buffer, index: Any, values: Any) -> Buffer:
-    """With its leading axis kept, XLA sees that a layer's sum can be updated in place."""
+    """Adds to one layer's totals. The leading axis is kept, so that XLA sees that it can update them in place."""
     return write(totals, index, accumulate(read(totals, index, keepdims=True), values))
 
 
 def forward_into(buffer: Buffer, place: Any, passes: LayerPasses, *arguments: Any) -> tuple[Any, Buffer]:
-    """`passes.forward`, with the buffer in place of the residuals.
+    """Runs `passes.forward`, and writes the residuals into the buffer. Returns the result and the buffer.
 
     The rest of the layer reads a residual from the buffer, so the kernel that makes it can write it there. If the layer
     went on with the original, that would have to be copied.

@@ -1,8 +1,8 @@
-"""Takes what parts return beside their results through the backward pass, and updates their state after a step.
+"""Carries the parts' auxiliary losses and counts through the backward pass, and updates their state after a step.
 
-The engine's loops pass only hidden states from layer to layer. So an extra loss is attached to the layer's result, and
-gets its gradient when that does. A count becomes the gradient of the state that it will update, and is thereby summed
-over microbatches and devices like any other gradient, at no further cost.
+The engine's loops pass only hidden states from layer to layer. So an auxiliary loss is attached to the layer's result,
+and is differentiated along with it. A count becomes the gradient of the state that it will update, so it is summed over
+microbatches and devices like any other gradient, at no further cost.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from longstride.trainer.model.parts.moe import MixtureOfExperts
 
 
 def extra_scales(loss_scale: Array | float, segment_ids: Array) -> Array:
-    """The factors of a count and of an extra loss, which is a mean over the tokens of the global batch."""
+    """The factor for a count, and the factor that makes an auxiliary loss a mean over the global batch's tokens."""
     return loss_scale / jnp.array([1, jnp.maximum((segment_ids > 0).sum(), 1)], jnp.float32)
 
 
@@ -37,14 +37,15 @@ def attach(x: Array, extras: Extras, weights: Mapping[str, Array], context: Cont
 
 
 def accumulate(so_far: dict[str, Array], more: dict[str, Array]) -> dict[str, Array]:
-    """A layer's gradients are summed, but for QK-clip's probe, whose gradient is a maximum."""
+    """Sums two sets of a layer's gradients. QK-clip's probe is the exception: it takes their maximum."""
     return {
         path: (jnp.maximum if path == LARGEST_LOGITS else jnp.add)(so_far[path], more[path]) for path in sorted(more)
     }
 
 
 def next_state(config: Config, params: Params, gradients: Params, moves: Array) -> tuple[Params, ExpertLoad | None]:
-    """The weights, with each part's state updated if the step `moves` them; and the load on the experts, if any."""
+    """Returns the weights, with each part's untrained state updated if `moves` is true, and the experts' load, if
+    any."""
     weights, sums, trained, loads = flatten(params), flatten(gradients), trained_weights(config), []
     stacked = [
         (f"{name}/", each.model, slot)

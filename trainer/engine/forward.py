@@ -33,7 +33,8 @@ def token_losses(
     batch: Batch,
     measure: Callable[..., Array] = cross_entropy.token_losses,
 ) -> Array:
-    """float32 [rows, seq], and any further axis that `measure` gives; with no dropout, no z-loss and no mask."""
+    """Each token's loss as float32 [rows, seq], plus any axis that `measure` adds. No dropout, z-loss or mask
+    applies."""
     spec = compute_spec(config, mesh)
 
     def on_device(params: Params, batch: Batch) -> Array:
@@ -46,7 +47,7 @@ def token_losses(
 
 
 def logits(config: ModelConfig, mesh: Mesh, params: Params, batch: Batch) -> Array:
-    """float32 [rows, seq, vocab_size], with no dropout."""
+    """The logits as float32 [rows, seq, vocab_size], with no dropout."""
     spec = compute_spec(config, mesh)
 
     def on_device(params: Params, batch: Batch) -> Array:
@@ -59,7 +60,7 @@ def logits(config: ModelConfig, mesh: Mesh, params: Params, batch: Batch) -> Arr
 
 
 def hidden_states(spec: ComputeSpec, params: Params, tokens: Array, context: Context) -> tuple[Array, Arrays]:
-    """On one device: what the head takes, and the weights outside the layers. Here `pipeline` is just more `fsdp`."""
+    """One device's final hidden states, and the weights outside the layers. Here `pipeline` acts as more `fsdp`."""
     outer = gather_outer(spec, params)
     x = vocabulary.embed(spec, outer["embedding"], tokens)
     for layers in loop_ranges(spec.model):
@@ -70,7 +71,7 @@ def hidden_states(spec: ComputeSpec, params: Params, tokens: Array, context: Con
 def final_norm(
     spec: ComputeSpec, x: Array, weights: Arrays, context: Context, slot: slots.Slot = slots.FINAL_NORM
 ) -> Array:
-    """Returns the tokens of all the devices along `tensor`."""
+    """Applies the last norm, and then all-gathers the tokens along `tensor`."""
     extras = Extras()
     normed = PartModule(spec, slot, weights)(x, context, extras)
     return spec.sharding.gather_tokens(attach(normed, extras, weights, context))
@@ -82,7 +83,7 @@ def loop_ranges(model: ModelConfig) -> list[range]:
 
 
 def context_of(spec: ComputeSpec, batch: Batch) -> Context:
-    """For this device's part of a batch."""
+    """The `Context` for this device's part of a batch."""
     whole = spec.sharding.whole_rows(batch.segment_ids)
     return Context.of(spec.model, batch.segment_ids, batch.positions)._replace(row_segment_ids=whole)
 

@@ -31,7 +31,8 @@ from longstride.trainer.parallel.axes import AXES, BATCH_AXES, passes
 
 EVERYWHERE = PartitionSpec()
 Rows = tuple[list[Batch], list[Array], Array]
-"""For the model and then each MTP module, a batch and each token's weight in the loss; and its place in the batch."""
+"""The batches of the model and of each MTP module; their tokens' weights in the loss; each token's place in the
+batch."""
 Sums = tuple[Array, Arrays, list[list[Any]]]
 """The loss, the gradients of the weights outside the layers, and what each loop over layers carries."""
 Loops = list[LayerLoop | Pipeline]
@@ -47,12 +48,11 @@ def loss_and_gradients(
     remat: Remat | None = None,
     crowded: bool = True,
 ) -> tuple[Array, Params, TokenStats]:
-    """The mean over all the batch's targets, however they fall among devices and microbatches; its gradient; and each
-    token's own values, [rows, seq]. In the place of a weight that is not trained, the gradient holds its counts.
-    With QK-clip, each stack's gradients also hold its heads' largest logits.
+    """Returns the mean loss over all the batch's targets, its gradients, and each token's statistics as [rows, seq].
 
-    `key`, two uint32s, decides the dropout. `scale` keeps a float16 backward pass in range, and is divided out again.
-    `crowded` may be false only for a batch that has no `attention.crowded_rows`.
+    For a weight that is not trained, the gradient holds its counts. With QK-clip, each stack's gradients also hold its
+    heads' largest logits. `key`, two uint32s, seeds the dropout. `scale` is float16's loss scale, and is divided out
+    again. `crowded` may be false only for a batch that has no `attention.crowded_rows`.
     """
     spec, turns = replace(training_spec(config, mesh), crowded=crowded), passes(mesh.shape, config.train.microbatches)
     sharding, stored, probes = spec.sharding, slots.stored_weights(config.model), qk_clip.probes(config)
@@ -100,8 +100,8 @@ def loss_and_gradients(
 
 
 def _loops(spec: ComputeSpec, params: Params, remat: Remat, accumulates: bool) -> list[Loops]:
-    """The model's, and then each MTP module's. Leading dense layers are too few for a pipeline, so each stage takes its
-    own microbatch through them."""
+    """The layer loops of the model, and then of each MTP module. Leading dense layers are too few for a pipeline, so
+    each stage takes its own microbatch through them."""
     (*leading, main), keeps = loop_ranges(spec.model), remat[0].keeps
     loops: Loops = [LayerLoop(spec, params, each, (LayerGroup(each, keeps),), accumulates) for each in leading]
     is_staged = spec.sharding.size("pipeline") > 1
@@ -120,8 +120,8 @@ def _add_microbatch(
     carries = [list(each) for each in carries]
 
     def both_passes(depth: int, before: Any, d_outer: Arrays) -> tuple[Array, TokenStats, Any, Arrays]:
-        """Of the model at depth 0, and else of an MTP module, which is given the hidden states `before` it. The deeper
-        ones run between the two passes. Returns the loss, each token's values, and the gradients."""
+        """Runs the model at depth 0, and otherwise an MTP module on the hidden states `before` it. Deeper modules run
+        between the forward and backward passes. Returns the loss, each token's statistics, and the gradients."""
         slot = modules[depth - 1].final_norm if depth else slots.FINAL_NORM
         norm, own = {path: outer[path] for path in slot.weights(spec.model)}, carries[depth]
         tokens, residuals = jnp.split(batches[depth].tokens, len(contexts)), {}

@@ -1,4 +1,5 @@
-"""The head and the loss, a chunk of tokens at a time: by the fused kernel, or by JAX if the config replaces either."""
+"""The output layer and the loss, a chunk of tokens at a time. A fused kernel runs unless an extension replaces
+either."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ def softmax_of(spec: ComputeSpec) -> Softmax:
 
 
 def logits_of(spec: ComputeSpec, outer: Arrays) -> Callable[[Array], Array]:
-    """From hidden states to float32 logits, for this device's part of the vocabulary."""
+    """A function from hidden states to float32 logits, for this device's part of the vocabulary."""
     table = outer[slots.output_table(spec.model)]
     if slots.OUTPUT not in slots.outer_slots(spec.model):
         return partial(cross_entropy.local_logits, softmax_of(spec), table)
@@ -30,8 +31,8 @@ def logits_of(spec: ComputeSpec, outer: Arrays) -> Callable[[Array], Array]:
 def loss_and_gradients(
     spec: ComputeSpec, hidden: Array, outer: Arrays, labels: Array, weights: Array, d_outer: Arrays
 ) -> tuple[Array, Array, Arrays, TokenStats]:
-    """The tokens' cross-entropies times their `weights`, summed; the gradient of `hidden`; and `d_outer` with the
-    head's gradients added. The gradients are those of `model.loss` and the z-loss."""
+    """Returns the weighted sum of the cross-entropies, the gradient of `hidden`, `d_outer` with the output layer's
+    gradients added, and each token's statistics. The gradients are those of `model.loss` and the z-loss."""
     model, softmax, table = spec.model, softmax_of(spec), slots.output_table(spec.model)
     has_output = slots.OUTPUT in slots.outer_slots(model)
     if model.loss == "cross_entropy" and not has_output:

@@ -1,4 +1,4 @@
-"""Checks of the kernels for attention, experts and fp8. One that is wrong would train without complaint, and worse."""
+"""Start-up checks of the attention, expert and fp8 kernels. A wrong kernel would silently train a worse model."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,14 +20,14 @@ from longstride.trainer.model.layer_kinds import LayerKind, layer_kinds
 
 SEQ = 256
 WINDOW = 32
-"""Stands for the model's. It is short enough that one key too many or too few shows, even in bfloat16."""
+"""Replaces the model's sliding window. It is so short that one key too many or too few shows, even in bfloat16."""
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-"""Of the largest error, as a share of the largest value."""
+"""The largest error that is allowed, as a share of the largest value."""
 _FP8_TOLERANCES = (0.01, 0.01, 0.01, 0.04, 0.04, 0.08)
-"""As shares of a norm: of the three products given their rounded operands, and of the rounding of each operand."""
+"""The relative errors allowed in the three matmuls, given their rounded operands, and in rounding each operand."""
 _GROUPS = (0, 1, 129, 0, 128, 383, 77, 0)
 _LINEAR = {"result": None, "gradient of the tokens": None, "gradient of the weights": "float32"}
-"""With the dtype whose tolerance holds, where that is not the compute dtype."""
+"""What is compared, each with the dtype whose tolerance applies if that is not the compute dtype."""
 _RESULTS = ("result", *(f"gradient of the {each}" for each in ("queries", "keys", "values", "sinks")))
 
 
@@ -70,7 +70,7 @@ def _verify_largest_logits(spec: ComputeSpec, segment_ids: Any, q: Any, k: Any, 
 
 
 def verify_grouped(spec: ComputeSpec) -> float:
-    """The experts' matmuls and their gradients at the model's widths, against NumPy. Returns their largest error."""
+    """Compares the experts' matmuls and gradients with NumPy's, at the model's widths. Returns the largest error."""
     model, random, kernel = spec.model, np.random.default_rng(0), spec.grouped_kernel
     assert model.experts is not None
     tiles = grouped.Tiles.of(jax.numpy.array(_GROUPS), GPU_TILE, tile_count(sum(_GROUPS), len(_GROUPS), GPU_TILE))
@@ -111,13 +111,13 @@ def verify_grouped(spec: ComputeSpec) -> float:
 
 
 def verify_fp8(spec: ComputeSpec) -> float:
-    """A product and its two gradients must be cuBLAS's fp8 calls, and right. Returns their largest error."""
+    """Checks that a matmul and its two gradients are cuBLAS's fp8 calls, and are right. Returns the largest error."""
     random, dtype = np.random.default_rng(0), spec.precision.activations
     x, weight, pull = (random.standard_normal(shape, np.float32) for shape in [(SEQ, 128), (128, 64), (SEQ, 64)])
     inputs = (30 * x).astype(dtype), weight / 50, (pull / 1e4).astype(dtype)
     compiled = jax.jit(partial(fp8_products, spec)).lower(*inputs).compile(compiler_options(spec))
     if not spec.precision.on_cpu and (calls := fp8_calls(compiled)) != 3:
-        raise refusal(f"XLA runs only {calls} of 3 fp8 products in fp8", "model.fp8=false")
+        raise refusal(f"XLA runs only {calls} of 3 fp8 matmuls in fp8", "model.fp8=false")
     results, rounded = compiled(*inputs)
     x, weight, pull = (np.asarray(values, np.float32) * np.asarray(scale) for values, scale in rounded)
     pairs = zip((*results, x, weight, pull), (x @ weight, pull @ weight.T, x.T @ pull, *inputs), strict=True)
@@ -126,12 +126,12 @@ def verify_fp8(spec: ComputeSpec) -> float:
         for found, wanted in pairs
     ]
     if not (np.array(errors) <= _FP8_TOLERANCES).all():
-        raise refusal(f"An fp8 product or its operand is off by {np.max(errors):.2%}", "model.fp8=false")
+        raise refusal(f"An fp8 matmul or its operand is off by {np.max(errors):.2%}", "model.fp8=false")
     return float(max(errors[:3]))
 
 
 def fp8_products(spec: ComputeSpec, x: Array, weight: Array, pull: Array) -> tuple[Any, ...]:
-    """A product with its two gradients, and their three rounded operands."""
+    """Returns an fp8 matmul with its two gradients, and their three rounded operands."""
     operands = fp8.quantize(x, fp8.FORWARD), fp8.quantize(weight, fp8.FORWARD)
     y, backward = jax.vjp(lambda x, weight: spec.precision.linear(x, weight, operands), x, weight)
     return (y, *backward(pull)), (*operands, fp8.quantize(pull, fp8.BACKWARD))
@@ -155,7 +155,7 @@ def _leaks(
     others: list[np.ndarray],
     result: np.ndarray,
 ) -> bool:
-    """Replace each row's first document, and score only the rest: their results must not move, nor pull on it."""
+    """Whether changing each row's first document changes the others' results, or their gradients reach it."""
     first = segment_ids == 1
     *changed, pull = (np.where(first[..., None, None], other, own) for own, other in zip(inputs, others, strict=True))
     pull[first] = 0
@@ -164,7 +164,7 @@ def _leaks(
 
 
 def _layouts(spec: ComputeSpec) -> list[np.ndarray]:
-    """Segment ids: uneven documents, one of a single token, and padding; then more than one call of cuDNN takes."""
+    """Segment ids to test: uneven documents with padding, and then more documents than one call of cuDNN takes."""
     if not spec.documents:
         return [np.ones((2, SEQ), np.int32)]
     packed = [np.repeat([1, 2, 3, 4], [37, 1, 130, 88]), np.repeat([1, 2, 0], [129, 100, 27])]

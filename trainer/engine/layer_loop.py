@@ -4,11 +4,11 @@ JAX differentiates one layer, and these loops do the rest, because a differentia
 fills its buffers of residuals with zeros, and returns each microbatch's gradients in a buffer of their own. Here the
 buffers start uninitialized, and a layer's gradients are added straight to their place in the step's total.
 
-Along `fsdp`, each turn of a loop gathers the weights of its stack's next layer and scatters the gradients of its last,
-so that no matmul waits for either. What is on its way when a loop ends is carried into the next, across microbatches.
+Along `fsdp`, each iteration all-gathers the next layer's weights and reduce-scatters the previous layer's gradients, so
+that no matmul waits for either. What is in flight when a loop ends is carried into the next, across microbatches.
 
-Layers of different kinds compile to different code. Each run of like layers has a loop and a buffer of its own, and
-where the pattern repeats, an outer loop goes through the repeats.
+Layers of different kinds compile to different code. Each run of consecutive layers of one kind has a loop and a buffer
+of its own, and where the pattern repeats, an outer loop goes through the repeats.
 """
 
 from collections.abc import Callable
@@ -44,22 +44,22 @@ class Carry(NamedTuple):
 
 
 Carries = dict[str, Carry]
-"""By the name of the stack."""
+"""The carry of each stack, by the stack's name."""
 
 
 class _Run(NamedTuple):
     """Neighbouring layers of one kind, in one repeat of their cycle."""
 
     layers: range
-    """In the first repeat."""
+    """Their indices in the first repeat."""
     shift: Index
-    """From there to this repeat."""
+    """The distance from those indices to this repeat's."""
     kind: LayerKind
     weights: LayerWeights
     others: Index
-    """How many layers of other stacks come before it. A layer's place in its stack is its index less this."""
+    """How many layers of other stacks come before the run. A layer's place in its stack is its index minus this."""
     origin: Index
-    """A layer's place in the run's buffer of residuals is its index less this."""
+    """A layer's place in the run's buffer of residuals is its index minus this."""
 
 
 class LayerLoop:
@@ -110,7 +110,7 @@ class LayerLoop:
         return {name: carry(weights) for name, weights in self._weights.items()}
 
     def forward(self, x: Hidden, contexts: Contexts, carries: Carries) -> tuple[Hidden, list[Buffer], Carries]:
-        """Also returns the residuals of each run of each cycle."""
+        """Returns the hidden states, the residuals of each run of layers in each cycle, and the carries."""
         residuals, ahead = [], {name: carry.next_weights for name, carry in carries.items()}
         for cycle, passes in self._cycles:
             empty = [
@@ -189,7 +189,7 @@ class LayerLoop:
         if unscattered is None:
             return d_x, Carry(self._add(totals, place, run.weights.scatter(gradients)), None, None)
         ahead, sent = turnover[0], run.weights.send(turnover[1])
-        if not self._spec.precision.on_cpu:  # Or XLA waits for the scatter early, to be done with its memory.
+        if not self._spec.precision.on_cpu:  # Otherwise XLA waits for the reduce-scatter early, to free memory.
             d_x, gradients, sent = lax.optimization_barrier((d_x, gradients, sent))
         totals = self._add(totals, (place + 1) % run.weights.layers, run.weights.receive(sent))
         return d_x, Carry(totals, ahead, gradients)
@@ -217,7 +217,7 @@ class LayerLoop:
 
 
 def _take(weights: LayerWeights, place: Index, step: int, ahead: Operands | None) -> tuple[Operands, Operands | None]:
-    """This layer's weights, and a prefetch of the next one's. The last prefetches itself, for the way back."""
+    """This layer's weights, and a prefetch of the next one's. The last layer prefetches its own, for the next pass."""
     if ahead is None:
         return weights.gather(place), None
     return ahead, weights.gather(jnp.clip(place + step, 0, weights.layers - 1))

@@ -1,4 +1,4 @@
-"""A layer's forward and backward passes as two functions, with nothing between them but a list of arrays."""
+"""A layer's forward and backward passes as two separate functions, joined only by a list of residual arrays."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -22,13 +22,12 @@ Hidden = tuple[Array, ...]
 """The hidden states of each chunk of a microbatch's rows."""
 Contexts = tuple[Context, ...]
 Residuals = list[list[Array]]
-"""For each chunk."""
+"""The arrays that the backward pass needs, for each chunk."""
 
 
 class LayerPasses:
-    """`jax.vjp` returns a pytree of residuals. Those that are the layer's own arguments, such as its weights, are left
-    out of the list, and the backward pass is given them anew. `keeps` names the activations that are among the rest.
-    """
+    """`jax.vjp` returns a pytree of residuals. Those that are the layer's own arguments, such as its weights, are not
+    stored: the backward pass is given them again. `keeps` names the activations that are stored and not recomputed."""
 
     def __init__(self, spec: ComputeSpec, weights: LayerWeights, keeps: frozenset[str]) -> None:
         self._spec, self._weights, self._keeps = spec, weights, keeps | {fp8.SCALE, ROUTES, LARGEST_LOGITS}
@@ -42,7 +41,7 @@ class LayerPasses:
     def forward(
         self, x: Hidden, weights: Operands, index: Array, contexts: Contexts, store: OnResult | None = None
     ) -> tuple[Hidden, Residuals]:
-        """`store` is given each residual as soon as it is made."""
+        """Returns the hidden states and the residuals. `store` is given each residual as soon as it is made."""
 
         def on_result(chunk: int, number: int, value: Array) -> Array:
             return store(chunk, number - 1, value) if store and number else value
@@ -60,8 +59,8 @@ class LayerPasses:
         contexts: Contexts,
         turnover: Any = None,
     ) -> tuple[Hidden, Arrays, Any]:
-        """`turnover` holds the weights being gathered and the gradients to scatter next, and is handed back. On a GPU,
-        a barrier splits this pass between those two transfers, in proportion to their bytes."""
+        """`turnover` holds the weights being all-gathered and the gradients to reduce-scatter next, and is returned. On
+        a GPU, a barrier divides this pass between those two transfers, in proportion to their bytes."""
         spec, gathered = self._spec, 1 if self._spec.fp8 else width_of(self._spec.precision.operands)
         share = gathered / (gathered + width_of(spec.sharding.travel_dtype))
         calls = [(*each, weights, index) for each in zip(d_y, residuals, contexts, strict=True)]
@@ -93,7 +92,7 @@ class LayerPasses:
     def _backward_chunk(
         self, d_y: Array, residuals: list[Array], context: Context, gathered: Operands, index: Array
     ) -> tuple[Array, Arrays]:
-        if not (self._spec.keeps_all or self._spec.model.scans):  # Or XLA would reuse the forward pass's results.
+        if not (self._spec.keeps_all or self._spec.model.scans):  # Otherwise XLA would skip the recomputation.
             d_y, residuals = lax.optimization_barrier((d_y, residuals))
         pullback = self._rebuild(jax.tree.leaves((*self._weights.for_use(gathered), index, context)) + residuals)
         return pullback(d_y)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The weights during one step: cast once, gathered a layer at a time, and their gradients' way back."""
+"""The weights during one step: they are cast once and all-gathered by layer, and their gradients reduce-scattered."""
 
 import math
 
@@ -25,7 +25,7 @@ _IN_A_STAGE = tuple(axis for axis in GATHERED_AXES if axis != "pipeline")
 
 class LayerWeights:
     """Collectives are contiguous only along an array's first axis. So from the cast until the gradients have been
-    summed, a weight's `fsdp` axis stands first, and only products see it in its place."""
+    summed, a weight's `fsdp` axis stands first, and only matmuls see it in its place."""
 
     def __init__(self, spec: ComputeSpec, stacked: Arrays) -> None:
         self._spec, self._declared = spec, layer_weights(spec.model) | {LARGEST_LOGITS: _PROBE}
@@ -35,7 +35,7 @@ class LayerWeights:
         self._shard_shapes = {path: jax.tree.leaves(stack)[0].shape[1:] for path, stack in self._cast.items()}
 
     def gather(self, index: Array | int) -> Operands:
-        """One layer's weights, as they travel."""
+        """All-gathers one layer's weights. Their `fsdp` axis is still first."""
         operands: Operands = {}
         for path, stack in self._cast.items():
             shard = _layer_of(stack.values if isinstance(stack, Scaled) else stack, index)
@@ -44,7 +44,7 @@ class LayerWeights:
         return operands
 
     def for_use(self, gathered: Operands) -> tuple[Arrays, Operands]:
-        """The float32 weights to which gradients go, and the operands of products, both with their axes in order."""
+        """The float32 weights that get the gradients, and the operands for matmuls, both with their axes in order."""
         weights: Arrays = {}
         operands: Operands = {}
         for path, operand in gathered.items():
@@ -54,7 +54,7 @@ class LayerWeights:
         return weights, operands
 
     def for_travel(self, gradients: Arrays) -> Arrays:
-        """XLA combines a layer's reduce-scatters into one, but not its all-to-alls. So those share one array."""
+        """Prepares gradients to be sent. XLA combines reduce-scatters but not all-to-alls, so those share one array."""
         sharding = self._spec.sharding
         moved = {
             path: jnp.moveaxis(whole, axis, 0).astype(sharding.travel_dtype)
@@ -68,12 +68,12 @@ class LayerWeights:
         return staying | {_TOGETHER: jnp.concatenate([moved[path].reshape(devices, -1) for path in sorted(moved)], 1)}
 
     def send(self, gradients: Arrays) -> Arrays:
-        """Starts the scatter of one layer's gradients along `fsdp`."""
+        """Starts the reduce-scatter of one layer's gradients along `fsdp`."""
         send = self._spec.sharding.send_gradient
         return {path: send(whole) if self._travels(path) else whole for path, whole in gradients.items()}
 
     def receive(self, sent: Arrays) -> Arrays:
-        """This device's shards of their sum."""
+        """This device's shards of the summed gradients."""
         sent, receive = dict(sent), self._spec.sharding.receive_gradient
         if (together := sent.pop(_TOGETHER, None)) is not None:
             shapes = {path: shape for path, shape in sorted(self._shard_shapes.items()) if self._travels(path)}
@@ -102,10 +102,10 @@ class LayerWeights:
 
 
 class StageWeights(LayerWeights):
-    """Those of one stage of a pipeline, by a layer's place among the stage's. All are gathered when the step begins.
+    """The weights of one pipeline stage, by a layer's place in the stage. All are gathered when the step begins.
 
-    They are stored as on any mesh, with a shard of every layer on every stage. So the stages first trade shards. Each
-    takes `in_a_row` layers of the stack at a time.
+    They are stored as on any mesh, with a shard of every layer on every stage. So the stages first swap shards by an
+    all-to-all. Each stage takes `in_a_row` consecutive layers of the stack at a time.
     """
 
     def __init__(self, spec: ComputeSpec, stacked: Arrays, in_a_row: int) -> None:
@@ -128,7 +128,7 @@ class StageWeights(LayerWeights):
         return {path: jnp.zeros((x.values if isinstance(x, Scaled) else x).shape) for path, x in self._own.items()}
 
     def as_stored(self, stacked: Arrays) -> Arrays:
-        """From the stage's whole gradients."""
+        """Turns the stage's whole gradients into this device's shards, in the stored layout."""
         return super().as_stored({path: self._deal_out(stack, path) for path, stack in stacked.items()})
 
     def _collect(self, stack: Array, path: str | None = None) -> Array:

@@ -1,4 +1,4 @@
-"""What a module of multi-token prediction does on a mesh before its last norm. The rest is as for the model."""
+"""Runs a multi-token prediction (MTP) module on a mesh, up to its last norm. The rest is shared with the model."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ from longstride.trainer.model.slots import MtpSlots
 
 
 class MtpLoop(LayerLoop):
-    """The model's last layer once more, with a module's weights. Each stage of a pipeline runs it for itself."""
+    """One more layer like the model's last, with an MTP module's weights. Each pipeline stage runs it for itself."""
 
     def __init__(
         self, spec: ComputeSpec, params: Params, slots: MtpSlots, keeps: frozenset[str], accumulates: bool
@@ -38,7 +38,7 @@ class MtpLoop(LayerLoop):
 def join(
     spec: ComputeSpec, slots: MtpSlots, outer: Arrays, embedded: Hidden, hidden: Array, contexts: Contexts
 ) -> tuple[Hidden, Callable[[Hidden], tuple[Hidden, Array, Arrays]]]:
-    """`hidden` is what the head took before. The function gives the gradients of both inputs, and of the weights."""
+    """Returns an MTP module's input, and its backward pass. `hidden` is the output layer's input one depth earlier."""
 
     def joined(embedded: Hidden, hidden: Array, weights: Arrays) -> Hidden:
         results = []

@@ -1,15 +1,15 @@
-"""The layers of a model, dealt out to the stages of a pipeline. It trains through the same calls as `LayerLoop`.
+"""Pipeline parallelism: the layers are divided among stages. `Pipeline` has the same training calls as `LayerLoop`.
 
-With P stages, stage s computes layers s, s + P, s + 2P and so on, which is as interleaved as a schedule can be. Each
-stage embeds a microbatch of its own, and later computes that microbatch's loss, so the embedding and the output layer
-cost every stage the same. The P microbatches go round the ring of stages, one hop a turn. Each begins its first layer
-when it reaches stage 0. Until then, and after its last layer, it passes through unchanged. So a pass takes
-`layers + P - 1` turns, and a stage keeps the activations of that many, however many microbatches a step has.
+With P stages, stage s computes layers s, s + P, s + 2P and so on, which is the most interleaved schedule. Each stage
+embeds a microbatch of its own, and later computes that microbatch's loss, so the embedding and the output layer cost
+every stage the same. The P microbatches go round the ring of stages, one hop a turn. Each begins its first layer when
+it reaches stage 0. Until then, and after its last layer, it passes through unchanged. So a pass takes `layers + P - 1`
+turns, and a stage keeps the activations of that many, however many microbatches a step has.
 
-A hybrid is dealt out by blocks in place of layers. A block is one period of its pattern, and takes one turn. So in a
-turn every stage has the same work, and the same shapes of weights and activations.
+A hybrid is divided by blocks rather than layers. A block is one period of its pattern, and takes one turn. So in a turn
+every stage has the same work, and the same shapes of weights and activations.
 
-A stage gathers its layers' weights once a step, and scatters their gradients once.
+A stage all-gathers its layers' weights once a step, and reduce-scatters their gradients once.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ from longstride.trainer.model.params import Params, flatten
 
 T = TypeVar("T")
 Buffers = dict[str, Buffer]
-"""By the name of the stack, and so are `Passes`."""
+"""A buffer for each stack, by the stack's name. `Passes` has the same keys."""
 Passes = dict[str, list[LayerPasses]]
 
 
@@ -38,12 +38,12 @@ class _Work(NamedTuple):
     """One layer of this stage's turn."""
 
     is_due: Array
-    """Or else the stage computes all the same, and its result is not used."""
+    """Whether there is a layer to compute. If not, the stage computes anyway, and its result is not used."""
     stack: str
     place: Array
-    """Of the layer, among the stage's of its stack."""
+    """The layer's index among this stage's layers of the same stack."""
     slot: Array
-    """Of its residuals."""
+    """Where its residuals go in the buffer."""
     layer: Array
     kind: Array
     weights: Operands
@@ -65,13 +65,13 @@ class Pipeline:
         def passes(keeps: frozenset[str]) -> Passes:
             return {s: [LayerPasses(spec.for_layer(k), self._weights[s], keeps) for k in of_stack[s]] for s in of_stack}
 
-        # The first group of layers keeps the least, so the extra turns are its, and so is a block that it shares.
+        # The first group keeps the least, so it takes the extra turns, and any block that it shares with the second.
         ends = [-(-group.layers.stop // len(self._block)) + self._stages - 1 for group in remat]
         spans = zip([0, *ends], ends, remat, strict=False)
         self._groups = [(range(start, end), passes(group.keeps)) for start, end, group in spans if start < end]
 
     def start(self) -> Buffers:
-        """The stage's gradients, whole."""
+        """Zeros for the stage's gradients, which it holds unsharded."""
         return {stack: weights.zero_gradients() for stack, weights in self._weights.items()}
 
     def forward(self, x: Hidden, contexts: Contexts, totals: Buffers) -> tuple[Hidden, list[Buffers], Buffers]:
@@ -109,8 +109,9 @@ class Pipeline:
     def _go_round(
         self, turns: range, compute: Callable[..., tuple[Hidden, Buffer]], x: Hidden, contexts: Contexts, state: Buffers
     ) -> tuple[Hidden, Buffers]:
-        """Takes each stage's microbatch to where it is in the first of `turns`, through those, and home again. A
-        second chunk of rows hops when a turn begins and not when it ends, so each hops beside the other's matmuls."""
+        """Sends each stage's microbatch to its place in the first of `turns`, runs those turns, and sends it back. A
+        second chunk of rows hops when a turn begins, not when it ends, so each hop overlaps the other chunk's
+        matmuls."""
         shift, everyones, step = self._spec.sharding.shift, lax.all_gather(contexts, "pipeline"), turns.step
 
         def one_layer(turn: Array, first: int, number: Array | int, carry: tuple[Hidden, Buffer]) -> Any:
@@ -132,7 +133,7 @@ class Pipeline:
         return tuple(shift(each, chunk * step - turns.stop) for chunk, each in enumerate(x)), state
 
     def _work(self, turn: Array, first_turn: int, position: int, offset: Array | int, everyones: Contexts) -> _Work:
-        """For the layer that lies `offset` from this `position` in the block, within the same run of like layers."""
+        """The work of the layer that lies `offset` from `position` in the block, among layers of the same kind."""
         stage, stack, size = lax.axis_index("pipeline"), self._block[position], len(self._block)
         index = (turn - (turn - stage) % self._stages) * size + position + offset
         is_due, index = (index >= 0) & (index < len(self._layers)), jnp.clip(index, 0, len(self._layers) - 1)

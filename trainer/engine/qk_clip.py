@@ -1,7 +1,7 @@
 """QK-clip, from Kimi K2: after the update, a head whose largest logit passed the limit has its weights scaled down.
 
-The largest logits leave the layers as counts do (see extras.py), as the gradient of a probe that each stack is lent for
-the step. So nothing is stored, and a run can take up QK-clip at any step.
+The largest logits leave the layers as counts do (see extras.py), as the gradient of a probe: a dummy weight that each
+stack gets for the step. So nothing is stored, and a run can turn QK-clip on at any step.
 """
 
 import jax.numpy as jnp
@@ -15,13 +15,14 @@ from longstride.trainer.model.params import Params, flatten, nest
 
 
 def probes(config: Config) -> dict[str, Array]:
-    """[layers, heads], by path."""
+    """Each stack's probe, as [layers, heads] zeros, by path."""
     stacks = slots.stacks(config.model) if config.optimizer.qk_clip else {}
     return {f"{name}/{LARGEST_LOGITS}": jnp.zeros((len(s.layers), s.model.heads)) for name, s in stacks.items()}
 
 
 def clip(config: Config, params: Params, gradients: Params, moves: Array) -> tuple[Params, Array | None]:
-    """The weights, clipped if the step `moves` them; and the largest logit of all. A frozen weight spares its part."""
+    """Returns the weights, clipped if `moves` is true, and the largest logit. A part with a frozen q or k is
+    skipped."""
     if (limit := config.optimizer.qk_clip) is None:
         return params, None
     weights, trained, stacks = flatten(params), trained_weights(config), slots.stacks(config.model)

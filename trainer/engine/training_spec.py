@@ -28,7 +28,7 @@ def training_spec(config: Config, mesh: Mesh) -> ComputeSpec:
         raise InputError(f"model.experts.kernel is grouped, but {spec.grouped_obstacle}. Set it to auto.")
     if model.fp8 and device.platform != "cpu" and float(device.compute_capability) < 8.9:
         raise InputError(
-            f"model.fp8 is true, but an {device.device_kind} has no fp8 products. It needs an H100 or later."
+            f"model.fp8 is true, but an {device.device_kind} has no fp8 matmuls. It needs an H100 or later."
         )
     if config.optimizer.qk_clip and not any(slot.part(each).logit_shares() for each, slot in all_slots(model)):
         raise InputError(
@@ -43,7 +43,7 @@ def training_spec(config: Config, mesh: Mesh) -> ComputeSpec:
         deterministic=config.xla.deterministic,
         fp8=model.fp8,
         watches_logits=bool(config.optimizer.qk_clip),
-        keeps_all=everything and mesh.shape["tensor"] == 1,  # Or a layer would keep the tokens that it has gathered.
+        keeps_all=everything and mesh.shape["tensor"] == 1,  # Otherwise a layer would keep its all-gathered tokens.
     )
 
 
@@ -66,10 +66,10 @@ def usable_memory(config: Config, mesh: Mesh) -> float | None:
 
 
 def compiler_options(spec: ComputeSpec) -> dict[str, Any]:
-    """On a CPU, LLVM's first level compiles a third faster than its default, and its kernels are no slower. The default
-    schedule takes a fifth more memory, to keep more cores busy than products already do.
+    """XLA's options for the step. On a CPU, LLVM's level 1 compiles faster than its default and its kernels are no
+    slower, and XLA's default schedule would spend memory to occupy cores that the matmuls already keep busy.
 
-    On a GPU, products go to cuBLAS even in a program that has set no flags.
+    On a GPU, matmuls go to cuBLAS even in a program that has set no flags.
     """
     on_cpu = {
         "xla_backend_optimization_level": 1,

@@ -12,8 +12,8 @@ from typing import Any
 
 
 def source_hash(value: Any, registering_file: str) -> str:
-    """Of the files that register and define `value`, and of the user's own modules that those import. It does not
-    depend on where they lie. Installed libraries are left out, other than the package that registers."""
+    """Hashes the files that register and define `value`, and the user's own modules that those import. The hash does
+    not depend on where the files are. Installed libraries are left out, other than the package that registers."""
     waiting, contents = [Path(registering_file)], {}
     with contextlib.suppress(TypeError):  # An instance has no file.
         waiting += [file for file in [Path(inspect.getfile(value))] if not _is_installed(_root(file))]

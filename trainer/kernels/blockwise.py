@@ -72,7 +72,7 @@ def attend(
 
 
 def largest_logits(precision: Precision, q: Array, k: Array, segment_ids: Array, window: int | None) -> Array:
-    """Each query's, as [rows, seq, heads]."""
+    """Each query's largest attention logit, as [rows, seq, heads]."""
     (rows, seq, heads, head_dim), there = q.shape, jnp.arange(q.shape[1])
 
     def of_position(position: tuple[Array, Array, Array]) -> Array:
@@ -101,7 +101,7 @@ def _forward(
     if sinks is not None:
         odds = sinks - top + jnp.log(share)
         share, sunk = share * jax.nn.sigmoid(-odds), jax.nn.sigmoid(odds)
-    if precision.operands != "float32":  # They are the largest thing that is kept, and XLA would keep the wide ones.
+    if precision.operands != "float32":  # They dominate the memory, and XLA would keep them in float32.
         weights = lax.optimization_barrier(weights.astype(precision.operands))
     out = precision.einsum("bhqk,bhkd->bhqd", weights, v) * share
     return out.astype(q.dtype), (q, k, v, weights, share, out, sunk)

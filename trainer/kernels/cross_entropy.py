@@ -20,13 +20,13 @@ class Softmax(NamedTuple):
     precision: Precision
     sharding: Sharding
     vocab_size: int
-    """Without the rows that pad the table."""
+    """The true size, without the rows of padding."""
     chunk: int
     """The most tokens whose logits a device holds at a time."""
 
 
 class TokenStats(NamedTuple):
-    """For each token, scored or not, in float32."""
+    """Values for each token, whether or not it is scored. All but `witness` are float32."""
 
     loss: Array
     largest_logit: Array
@@ -53,7 +53,7 @@ def token_losses(softmax: Softmax, logits_of: Callable[[Array], Array], hidden: 
 
 
 def losses_and_misses(softmax: Softmax, logits_of: Callable[[Array], Array], hidden: Array, labels: Array) -> Array:
-    """[tokens, 2]: the loss, and 1 where another token is likelier than the label."""
+    """Returns [tokens, 2]: each token's loss, and 1 where another token is likelier than the label."""
 
     def of_chunk(chunk: tuple[Array, ...]) -> Array:
         stats, log_total, _ = _normalize(softmax, logits_of(chunk[0]), chunk[1])
@@ -66,7 +66,7 @@ def losses_and_misses(softmax: Softmax, logits_of: Callable[[Array], Array], hid
 def fused_gradients(
     softmax: Softmax, z_loss: float, table: Array, d_table: Array, x: Array, label: Array, weight: Array
 ) -> tuple[Array, Array, TokenStats]:
-    """For one chunk: `d_table` plus the table's gradient, and the gradient of `x`. Both include the z-loss's."""
+    """For one chunk: `d_table` plus the output layer's gradient, and the gradient of `x`. Both include the z-loss."""
     precision = softmax.precision
     stats, log_total, probabilities = _normalize(softmax, local_logits(softmax, table, x, precision.activations), label)
     pull = weight * (1 + 2 * z_loss * log_total)
@@ -113,8 +113,8 @@ def _vocabulary(softmax: Softmax, table: Array) -> Array:
 
 
 def _chunks(softmax: Softmax, *arrays: Array) -> tuple[Array, ...]:
-    """[tokens, ...] to [chunks, at most `softmax.chunk`, ...]. Hidden states are padded with copies, since a head may
-    not be defined at zero, and all else with zeros."""
+    """[tokens, ...] to [chunks, at most `softmax.chunk`, ...]. Hidden states are padded with copies, since a custom
+    output layer may be undefined at zero. All else is padded with zeros."""
     tokens = len(arrays[0])
     count = -(-tokens // softmax.chunk)
     padding = -tokens % count

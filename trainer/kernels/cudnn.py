@@ -41,12 +41,12 @@ def causal(q: Array, k: Array, v: Array, window: int | None = None, sharpness: f
 
 
 def widened(q: Array, v: Array) -> Array:
-    """With zeros, to the width of the queries."""
+    """Pads the values with zeros to the width of the queries."""
     return jnp.pad(v, [(0, 0)] * 3 + [(0, q.shape[3] - v.shape[3])]) if v.shape[3] < q.shape[3] else v
 
 
 def for_packed_calls(q: Array, keys_or_values: Array) -> Array:
-    """JAX turns offsets into addresses with the queries' width, and before 0.12.1 with their number of heads too."""
+    """Gives keys or values the queries' width, and before jax 0.12.1 their number of heads: JAX's offsets assume so."""
     if q.size >= 2**31:
         raise InputError(f"cuDNN takes under 2^31 query elements, not {q.size:,}. Raise train.microbatches.")
     keys_or_values = widened(q, keys_or_values)
@@ -56,7 +56,7 @@ def for_packed_calls(q: Array, keys_or_values: Array) -> Array:
 
 
 class Segments(NamedTuple):
-    """Runs of positions, each in a slot of its row. A slot that is not used holds -1."""
+    """Where each row's documents lie, with one slot for each document. A slot that is not used holds -1."""
 
     lengths: Array
     """[rows, slots]"""

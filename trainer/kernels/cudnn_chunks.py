@@ -67,7 +67,7 @@ def backward(chunk: int, slots: int, window: int | None, kept: Any, d_out: Array
         totals = _add(totals, start, d_keys)
         if is_unrolled and start == before:
             return totals, d_q
-        if window:  # Only a causal call takes a window. So it takes the earlier queries too, and they pull on nothing.
+        if window:  # Only a causal call takes a window. So it takes the earlier queries too, with zero gradients.
             reach = partial(_part, start - window, window + chunk)
             pulling = reach(queries)._replace(d_out=_only(reach(places[None] >= start), reach(queries.d_out)))
             more, *d_keys = _gradients(pulling, reach(keys), FEWEST_SLOTS, reach(document), None, window)

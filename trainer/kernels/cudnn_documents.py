@@ -26,10 +26,10 @@ class Kernel:
     cap: int
     window: int | None = None
     chunk: int | None = None
-    """The queries that a backward call takes, if not all."""
+    """How many queries one backward call takes, or None for all of them."""
 
     def __call__(self, ordinals: Array, q: Array, k: Array, v: Array) -> Array:
-        """Positions outside segments 0 to `cap - 1` hold nothing of use, in the result and in the gradients."""
+        """Positions outside segments 0 to `cap - 1` hold garbage, both in the result and in the gradients."""
         if self.chunk:
             return cudnn_chunks.attend(self.chunk, self.cap, self.window, ordinals, q, k, v)
         return cudnn.packed(q, k, v, cudnn.Segments.of(ordinals, self.cap), window=self.window)  # type: ignore[no-any-return]
@@ -47,7 +47,7 @@ def ordinals(segment_ids: Array) -> Array:
 
 
 def over_all_segments(cap: int, crowded: bool, ordinals: Array, call: Callable[[Array], T]) -> T:
-    """`call` takes ordinals, and gives [rows, seq, ...] arrays that hold for those from 0 to `cap - 1`."""
+    """Covers every segment with `call`, whose [rows, seq, ...] results are valid only for ordinals 0 to `cap - 1`."""
     return _fill_in(cap, ordinals, call(ordinals), call) if crowded else call(ordinals)
 
 

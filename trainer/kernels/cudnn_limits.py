@@ -1,6 +1,6 @@
 """Which attention cuDNN can compute, and how much workspace its backward pass takes. Imports no JAX.
 
-`make gpu-compile` holds both to the real library.
+`make gpu-compile` checks both against the real library.
 """
 
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from longstride.trainer.config.model import ModelConfig
 
 WORKSPACE_LIMIT = 2**33
-"""For the scores of one deterministic call. It is a constant because the size of the calls decides the rounding."""
+"""The most bytes of scores in one deterministic call. It is fixed, because the calls' sizes decide the rounding."""
 FEWEST_SLOTS = 2
-"""JAX takes a call with fewer slots in a row for one that is not packed."""
+"""With fewer slots in a row than this, JAX treats a call as not packed."""
 MOST_UNROLLED = 4
-"""Up to so many chunks each get calls of their own size. More go through a loop."""
+"""Up to this many chunks are unrolled, each with calls of its own size. More chunks go through a loop."""
 WHOLE_ROW = "whole_row"
 """The scope of that loop's call, which is given all the keys of a row and uses those before its chunk."""
 NARROW_VALUES = (192, 128)
@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
     rows: int
     slots: int
-    """For the documents of a packed row, or 1."""
+    """The most documents in a packed row, or 1 if rows are not packed."""
     queries: int
     keys: int
     heads: int
@@ -57,15 +57,15 @@ class Call(NamedTuple):
 
     @property
     def score_bytes(self) -> int:
-        """Of a full matrix of 16-bit scores for every slot and head."""
+        """The size of a full matrix of 16-bit scores for every slot and head."""
         return 2 * self.rows * self.slots * self.heads * _whole_tiles(self.queries) * _whole_tiles(self.keys)
 
     def flops(self, seen: float, backward: bool) -> float:
-        """If a query sees this many keys on average. The backward pass computes the scores again."""
+        """The FLOPs if a query sees `seen` keys on average. The backward pass computes the scores again."""
         return (10 if backward else 4) * self.rows * self.heads * self.queries * seen * self.head_dim
 
     def workspace(self, generation: int, deterministic: bool) -> int:
-        """Of the backward pass, in bytes. It may be a little too high, and is never too low.
+        """The backward pass's scratch memory, in bytes. It may be a little too high, and is never too low.
 
         Before Blackwell, the deterministic backward pass writes out the gradient of every score.
         """
@@ -95,7 +95,7 @@ class Call(NamedTuple):
         return within, self._replace(slots=FEWEST_SLOTS, queries=queries, keys=keys)
 
     def largest_workspace(self, generation: int, deterministic: bool, window: int | None) -> int:
-        """Among the calls that this one's backward pass is cut into."""
+        """The largest workspace among the calls that this call's backward pass is cut into."""
         chunk = self.chunk(generation, deterministic, window)
         calls = self.chunked(chunk, window) if chunk else (self,)
         return max(call.workspace(generation, deterministic) for call in calls)

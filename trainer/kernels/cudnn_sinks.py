@@ -1,8 +1,8 @@
-"""Attention with sinks, by cuDNN, which has none.
+"""Attention sinks on top of cuDNN, which does not offer them.
 
 A sink only adds to the softmax's denominator, so it scales a head's result by `sigmoid(logsumexp - sink)`. cuDNN's
-backward pass goes by the result and the denominators that it is handed. Given those with the sinks in them, it gives
-the gradients of attention with sinks.
+backward pass uses whatever result and denominators it is handed. If those include the sinks, it gives the gradients of
+attention with sinks.
 """
 
 from functools import partial

@@ -23,7 +23,7 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Tokens(NamedTuple):
-    """Each begins with the axes [rows, seq, key heads]. A key head serves a group of value heads."""
+    """The rule's inputs. Each begins with the axes [rows, seq, key heads]. A key head serves a group of value heads."""
 
     q: Array
     """[..., key_head_dim], and so is `k`."""
@@ -45,7 +45,8 @@ def document_starts(segment_ids: Array) -> Array:
 
 
 def convolve(x: Array, taps: Array, starts: Array) -> Array:
-    """[rows, seq, ...] by [taps, ...], causally and within each document. The last tap is the present token's."""
+    """Convolves [rows, seq, ...] with [taps, ...], causally and within each document. The last tap is the token's
+    own."""
     total, reaches = x * taps[-1], jnp.ones_like(starts)
     for back in range(1, min(len(taps), x.shape[1])):
         reaches &= ~_delayed(starts, back - 1)
@@ -62,7 +63,7 @@ def step(state: Array, token: Tokens) -> tuple[Array, Array]:
 
 
 def recurrent(tokens: Tokens, starts: Array) -> Array:
-    """`step` along the rows. The result is like `tokens.v`."""
+    """Runs `step` along the rows, a token at a time. The result has the shape of `tokens.v`."""
 
     def restart_and_step(state: Array, given: tuple[Tokens, Array]) -> tuple[Array, Array]:
         return step(jnp.where(given[1][:, None, None, None, None], 0, state), given[0])
@@ -72,8 +73,8 @@ def recurrent(tokens: Tokens, starts: Array) -> Array:
 
 
 def chunked(precision: Precision, tokens: Tokens, starts: Array) -> Array:
-    """A row is cut into spans: of a few chunks on a GPU, and of one on a CPU, whose cache holds no more. The backward
-    pass keeps only the state before each span, and computes a span at a time again."""
+    """The rule in matmuls. A row is cut into spans: of a few chunks on a GPU, and of one on a CPU, whose cache holds no
+    more. The backward pass keeps only the state before each span, and recomputes one span at a time."""
     rows, seq = starts.shape
     size, spans = min(seq, DELTA_CHUNK), -(-seq // (DELTA_CHUNK if precision.on_cpu else DELTA_SPAN))
     chunks = -(-seq // (spans * size))
@@ -113,8 +114,9 @@ _spans.defvjp(_spans_forward, _spans_backward)
 
 
 def _span(precision: Precision, state: Array, tokens: Tokens, starts: Array) -> tuple[Array, Array]:
-    """For [rows, chunks, size, ...]. In the formulas, c is a chunk, r a row, h a key head, g one of its value heads,
-    i a token and j an earlier one. What a mask hides is multiplied by exactly zero, so it cannot move even a bit."""
+    """Computes one span of [rows, chunks, size, ...]. In the formulas, c is a chunk, r a row, h a key head, g one of
+    its value heads, i a token and j an earlier one. What a mask hides is multiplied by exactly zero, so it cannot move
+    even a bit."""
     einsum, size, times = precision.einsum, starts.shape[2], partial(_times, precision)
     q, k = (jnp.einsum("rcihk->crhik", x) for x in tokens[:2])
     v, beta = jnp.einsum("rcihgv->crhgiv", tokens.v), jnp.einsum("rcihg->crhgi", tokens.beta)
@@ -162,8 +164,8 @@ _summed_apart.defvjp(lambda x: (x, None), lambda _, gradient: (lax.optimization_
 
 @jax.custom_vjp
 def _inverse(lower: Array) -> Array:
-    """Of the identity plus a strictly lower triangle, in float32: from those of the two halves of its diagonal, and so
-    on down. `triangular_solve` calls LAPACK on a CPU, whose threads then spin beside XLA's."""
+    """Inverts the identity plus a strictly lower triangle, in float32, by recursion on the two diagonal blocks.
+    `triangular_solve` is avoided because on a CPU it calls LAPACK, whose threads then spin beside XLA's."""
     size, half = lower.shape[-1], lower.shape[-1] // 2
     if size > 16 and size % 2 == 0:
         top, bottom = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))

@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 FORWARD, BACKWARD = jnp.float8_e4m3fn, jnp.float8_e5m2
 CUBLAS_CALL = "__cublas$lt$matmul$f8"
-"""What a real fp8 product is called in a compiled program."""
+"""The name of a real fp8 matmul in a compiled program."""
 SCALE = "scale"
 """The name under which a layer always keeps its scales, so that the backward pass need not look for them again."""
 _EXPONENT = 0x7F800000
@@ -33,7 +33,7 @@ def scale_down(x: Array, largest: Array, dtype: type) -> Scaled:
 
     A scale is a power of two. So a value rounds the same whatever else is in its tensor, unless it is nearly too small
     to be held, and the mesh and the microbatches hardly change the result. A tensor that is not finite gets an infinite
-    scale, which makes every product with it NaN.
+    scale, which makes every matmul with it NaN.
     """
     limit = float(jnp.finfo(dtype).max)
     exact = jnp.maximum(largest.astype(jnp.float32) / limit, _SMALLEST_SCALE)

@@ -1,4 +1,4 @@
-"""Matrix products: operands in the compute dtype or fp8, sums in float32, and a weight's gradient left in float32."""
+"""Mixed-precision matmuls: operands are in the compute dtype or fp8, while sums and weights' gradients are float32."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +21,11 @@ class Precision:
 
     @property
     def activations(self) -> str:
-        """What lies between products. A CPU's are fast only with float32 results, and so is all else that it does."""
+        """The dtype of the values between matmuls. A CPU is fast only with float32 there."""
         return "float32" if self.on_cpu else self.operands
 
     def cast(self, x: Array) -> Array:
-        """As an operand of `linear`."""
+        """Makes `x` an operand of `linear`."""
         return lax.stop_gradient(x).astype(self.operands)
 
     def einsum(self, formula: str, a: Operand, b: Operand, result: str = "float32") -> Array:
@@ -51,14 +51,14 @@ class Precision:
         if a.shape[-1] > b.shape[-1]:
             return self.sum_of_outer(b, a).mT
         # XLA's fast CPU kernels take no transposed left operand, so the narrower one is really transposed first. The
-        # barriers stop XLA from folding a transpose back in, which in bfloat16 leaves a product that it cannot run.
+        # barriers stop XLA from folding a transpose back in, which in bfloat16 leaves a matmul that it cannot run.
         turned = lax.optimization_barrier(a.astype(self.operands).mT.ravel()).reshape(a.mT.shape)
         return lax.optimization_barrier(self.einsum("...it,...to->...io", turned, b))  # type: ignore[no-any-return]
 
     def linear(self, x: Array, weight: Array, operands: tuple[Operand, Operand], turned: bool = False) -> Array:
-        """[tokens, in] activations times an [in, out] float32 weight, or a stack of each. The product reads `operands`,
-        which are the two as they were cast, and the gradients go to `x` and `weight`, whose values are not used. If the
-        weight's is going to be `turned` to [out, in], it is made that way round."""
+        """[tokens, in] activations times an [in, out] float32 weight, or a stack of each. The matmul reads `operands`,
+        which are the two after their cast. `x` and `weight` only receive the gradients. With `turned`, the weight's
+        gradient is computed as [out, in], because it will be transposed to that anyway."""
         return _linear(self, turned, x, weight, operands)
 
     def linears(self, x: Array, weights: list[Array], operands: tuple[Operand, list[Operand]]) -> list[Array]:

@@ -12,7 +12,7 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 def attend(
     q: Array, k: Array, v: Array, segment_ids: Array, window: int | None = None, sinks: Array | None = None
 ) -> Array:
-    """It holds all of its [seq, seq] scores, in float32."""
+    """Attention that holds all of its [seq, seq] scores at once, in float32."""
     weights = softmax(logits(q, k, segment_ids, window), sinks)
     return _einsum("bhgqk,bkhd->bqhgd", weights, v.astype(jnp.float32)).reshape(*q.shape[:3], -1).astype(q.dtype)
 
@@ -28,7 +28,8 @@ def logits(q: Array, k: Array, segment_ids: Array, window: int | None) -> Array:
 
 
 def softmax(logits: Array, sinks: Array | None) -> Array:
-    """Of [..., kv heads, query heads of each, queries, keys]."""
+    """The softmax of [..., kv heads, query heads of each, queries, keys] logits, with each head's sink if it has
+    one."""
     if sinks is None:
         return jax.nn.softmax(logits)
     column = jnp.broadcast_to(sinks.reshape(*logits.shape[-4:-2], 1, 1), (*logits.shape[:-1], 1))

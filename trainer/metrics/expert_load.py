@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.metrics.events import Record
 
 IDLE = 0.1

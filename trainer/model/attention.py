@@ -16,7 +16,7 @@ from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.compute_spec import ComputeSpec
 
 _SHARPNESS = 1024
-"""cuDNN gives no maximum. But the logsumexp of n logits times this, over this, is at most `ln(n) / 1024` above it."""
+"""cuDNN gives no maximum. But for n logits, `logsumexp(1024 x logits) / 1024` is at most `ln(n) / 1024` above it."""
 
 
 def attend(spec: ComputeSpec, q: Array, k: Array, v: Array, segment_ids: Array, sinks: Array | None = None) -> Array:
@@ -38,7 +38,7 @@ def attend(spec: ComputeSpec, q: Array, k: Array, v: Array, segment_ids: Array, 
 
 
 def largest_logits(spec: ComputeSpec, q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
-    """For each head, the largest that a token gives a key that it sees, or 0. It costs one more forward pass."""
+    """Each head's largest unmasked attention logit, or 0 if that is larger. It costs one more forward pass."""
     (q, k, v), window = lax.stop_gradient((q, k, v)), _window(spec, q)
     if spec.attention != "cudnn":
         largest = blockwise.largest_logits(spec.precision, q, k, segment_ids, window)
@@ -55,7 +55,7 @@ def largest_logits(spec: ComputeSpec, q: Array, k: Array, v: Array, segment_ids:
 
 
 def crowded_rows(spec: ComputeSpec, segment_ids: Any) -> Any:
-    """How many rows have more segments than one call of cuDNN, if it is in use, takes. For NumPy's arrays or JAX's."""
+    """How many rows have more documents than one call of cuDNN takes, if cuDNN is in use. Takes NumPy or JAX arrays."""
     if not spec.caps_documents:
         return np.int32(0)
     is_padded = segment_ids.shape[1] % (spec.sharding.size("context") * spec.sharding.size("tensor")) > 0

@@ -22,7 +22,7 @@ from longstride.trainer.model.weight import Weight
 
 @dataclass
 class Block:
-    """Lasts for one call of a part. Its mappings go by the part's own names for its weights."""
+    """What `Part.apply` is given, for one call. Its mappings use the part's own names for its weights."""
 
     spec: ComputeSpec
     context: Context
@@ -36,7 +36,7 @@ class Block:
     _shared_input: Array | None = None
 
     def weight(self, name: str) -> Array:
-        """In float32, whole but for this device's slice along `tensor`."""
+        """One of the part's weights in float32. If `tensor` splits the weight, this is the device's slice."""
         return self.weights[name] if self.declared[name].trained else lax.stop_gradient(self.weights[name])
 
     def project(self, x: Array, name: str) -> Array:
@@ -48,8 +48,8 @@ class Block:
         return self.spec.precision.linear(x, self.weight(name), operands, turned)
 
     def project_each(self, x: Array, names: Sequence[str]) -> Iterable[Array]:
-        """`project` by each of several weights with the same axes. Along `tensor` on a GPU, a slice of a weight can be
-        so narrow that its matmuls do little but move `x` and its gradient, so there they share their backward pass."""
+        """Calls `project` with several weights that have the same axes. Along `tensor` on a GPU, a slice of a weight
+        can be so narrow that its matmuls are bound by memory traffic, so there they share one backward pass."""
         spec = self.spec
         if spec.precision.on_cpu or spec.fp8 or spec.sharding.size("tensor") == 1:
             return (self.project(x, name) for name in names)
@@ -57,15 +57,15 @@ class Block:
         return spec.precision.linears(x, [*map(self.weight, names)], operands)
 
     def keep(self, x: Array, name: str) -> Array:
-        """Name one of the part's `activations`."""
+        """Marks `x` as one of the part's `activations`, which activation checkpointing may keep. Returns `x`."""
         return checkpoint_name(x, name)  # type: ignore[no-any-return]
 
     def recompute(self, function: Callable[..., Array], fuse: bool = False) -> Callable[..., Array]:
-        """For a cheap function that would keep several float32 arrays even under `remat: none`."""
+        """Wraps a cheap function so that it is recomputed even under `remat: none`, to save its float32 temporaries."""
         return jax.checkpoint(function, prevent_cse=not fuse) if self.spec.keeps_all else function
 
     def rms_norm(self, x: Array, name: str, eps: float | None = None) -> Array:
-        """Over the last axis. If `tensor` splits the weight, the mean is that of all the devices' slices."""
+        """RMSNorm over the last axis. If `tensor` splits the weight, the mean is over all the devices' slices."""
         model = self.spec.model
         is_split = self.declared[name].splits_along_tensor and self.spec.sharding.size("tensor") > 1
         scale = 1 + self.weight(name) if model.zero_centered_norm else self.weight(name)
@@ -76,7 +76,7 @@ class Block:
         return rope.rotate(self.spec.model, x, self.context.rotation[kind]) if (kind := self.spec.kind.rope) else x
 
     def scaled(self, q: Array) -> Array:
-        """Queries whose scores in `attend`, which divides by the root of their width, have the model's scale."""
+        """Rescales queries so that their scores have the model's scale. `attend` itself divides by `sqrt(width)`."""
         scale, width = self.spec.model.score_scale, q.shape[-1]
         return q if scale == width**-0.5 else (q.astype(jnp.float32) * (scale * width**0.5)).astype(q.dtype)
 
@@ -88,7 +88,7 @@ class Block:
             return self.context.cache.attend(q, k, v, self.spec.kind.window, sinks)
         sharding, segment_ids = self.spec.sharding, self.context.row_segment_ids
         is_split = not self.context.has_whole_rows
-        if is_split:  # Each device trades its part of the rows for whole rows of some heads.
+        if is_split:  # Ulysses: an all-to-all swaps each device's piece of the rows for whole rows of some heads.
             devices = sharding.size("context")
             k, v = (jnp.repeat(x, devices // math.gcd(devices, x.shape[2]), axis=2) for x in (k, v))  # If too few.
             q, k, v = (sharding.exchange(x, "context", split=2, join=1) for x in (q, k, v))
@@ -123,13 +123,14 @@ class Block:
 
 
 def divided(x: Array, by: float) -> Array:
-    """In float32, since bfloat16 would round the divisor."""
+    """`x / by`, computed in float32 because bfloat16 would round the divisor."""
     return x if by == 1 else (x.astype(jnp.float32) * (1 / by)).astype(x.dtype)
 
 
 @jax.custom_vjp
 def _sum_in_turn(x: Array) -> Array:
-    """Each matmul that shares an input then adds its gradient to the sum so far. XLA would add a third one apart."""
+    """Makes each matmul that shares an input add its gradient to the sum so far. XLA would spend a kernel on the
+    sum."""
     return x
 
 

@@ -16,7 +16,7 @@ from longstride.trainer.parallel.gpu_specs import GPU_LOGITS, find_gpu
 from longstride.trainer.parallel.sharding import Sharding
 
 CPU_LOGITS = 2**22
-"""How many logits a CPU holds at a time: what its cache can."""
+"""How many logits a CPU holds at a time: as many as fit in its cache."""
 MIN_LOSS_CHUNK = 512
 
 
@@ -30,14 +30,14 @@ class ComputeSpec:
     documents: bool = True
     """Whether a row may hold several segments."""
     crowded: bool = True
-    """Whether it may hold more of them than `model.max_documents`."""
+    """Whether a row may hold more segments than `model.max_documents`."""
     generation: int | None = None
     """The major compute capability, on a GPU."""
     cores: int = 0
-    """Of a GPU."""
+    """The number of SMs, on a GPU."""
     deterministic: bool = False
     backward_chunk: int | None = None
-    """For a check of cuDNN's chunked backward pass on a row that is too short to need it."""
+    """Forces cuDNN's chunked backward pass, so that the start-up check can test it on a short row."""
     cudnn_obstacle: str | None = None
     """Why cuDNN cannot be used."""
     fp8: bool = False
@@ -46,7 +46,7 @@ class ComputeSpec:
     keeps_all: bool = False
     """Whether a layer keeps all of its residuals, and not just its named activations."""
     kind: LayerKind = LayerKind()  # noqa: RUF009  (It is immutable.)
-    """Of the layer that is being computed."""
+    """The kind of the layer that is being computed."""
 
     def for_layer(self, kind: LayerKind) -> Self:
         return replace(self, kind=kind, model=stack_model(self.model, kind.stack))
@@ -75,7 +75,7 @@ class ComputeSpec:
 
 
 def compute_spec(model: ModelConfig, mesh: Mesh, documents: bool = True) -> ComputeSpec:
-    """For evaluation, which never uses fp8: a token's loss would depend on the rest of its batch."""
+    """The spec for evaluation. It never uses fp8, with which a token's loss would depend on the rest of its batch."""
     device: Any = mesh.devices.flat[0]
     on_cpu = device.platform == "cpu"
     obstacle = cudnn.obstacle(model, device, documents)
@@ -95,11 +95,11 @@ def compute_spec(model: ModelConfig, mesh: Mesh, documents: bool = True) -> Comp
 
 
 def on_one_device(model: ModelConfig) -> ComputeSpec:
-    """For JAX's default device, with no `shard_map`."""
+    """The spec for JAX's default device, with no `shard_map`."""
     return compute_spec(model, Mesh(np.array(jax.local_devices()[:1]).reshape([1] * len(AXES)), AXES))
 
 
 def _cores(device: Any) -> int:
-    """A device that is only compiled for does not say."""
+    """The GPU's number of SMs. A device that exists only for `compile` does not report it, so it is looked up."""
     gpu = find_gpu(device.device_kind)
     return getattr(device, "core_count", 0) or (gpu.cores if gpu else 0)

@@ -20,21 +20,21 @@ class Context(NamedTuple):
     segment_ids: Array
     """[rows, seq], for this device's part of each row. 0 is padding."""
     row_segment_ids: Array
-    """The same for the whole rows. They are longer only under `mesh.context`."""
+    """The segment ids of the whole rows. They are longer than `segment_ids` only under `mesh.context`."""
     rotation: Mapping[str, rope.Rotation]
     """RoPE's angles, by `LayerKind.rope`."""
     dropout_keys: Key | None = None
-    """In training, one for each of this device's tokens."""
+    """In training, a random key for each of this device's tokens."""
     cache: KeyValueCache | None = None
-    """Only in sampling."""
+    """The KV cache, in sampling."""
     recurrent: RecurrentCache | None = None
-    """Likewise."""
+    """The recurrent parts' states, in sampling."""
     extra_scales: Array | None = None
     """Only in training: the factor for a layer's counts, and the factor for its extra losses."""
 
     @classmethod
     def of(cls, model: ModelConfig, segment_ids: Array, positions: Array) -> Self:
-        """For whole rows."""
+        """The context for whole rows."""
         return cls(segment_ids, segment_ids, rope.rotation(model, positions))
 
     @property
@@ -42,7 +42,7 @@ class Context(NamedTuple):
         return self.segment_ids.shape == self.row_segment_ids.shape
 
     def with_whole_rows(self, sharding: Sharding) -> Self:
-        """For the rows that `Sharding.trade_for_rows` gives this device."""
+        """The context for the rows that `Sharding.trade_for_rows` gives this device."""
         segment_ids, rotation = jax.tree.map(sharding.trade_for_rows, (self.segment_ids, self.rotation))
         return self._replace(segment_ids=segment_ids, row_segment_ids=segment_ids, rotation=rotation)
 
@@ -52,11 +52,12 @@ class Extras:
     """Collects what the parts of a layer produce beside their results."""
 
     losses: list[Array] = field(default_factory=list)
-    """Each is a sum over tokens. A step minimizes their total over the number of tokens, beside the main loss."""
+    """Auxiliary losses, each summed over tokens. A step adds their total, over the number of tokens, to the main
+    loss."""
     counts: dict[str, Array] = field(default_factory=dict)
-    """By the path of the state that each will update."""
+    """What `Block.count` was given, by the path of the state that each count will update."""
     largest_logits: list[Array] = field(default_factory=list)
-    """For QK-clip, each head's in each call of attention."""
+    """For QK-clip: each head's largest logit, in each call of attention."""
 
     @property
     def loss(self) -> Array:

@@ -1,4 +1,4 @@
-"""Any `nnx.Module` as a part. What a `Part` would declare is read off the module, with no array behind it."""
+"""Wraps any `nnx.Module` as a part. What a `Part` would declare is found by tracing the module with abstract arrays."""
 
 import functools
 import inspect
@@ -44,7 +44,7 @@ class FlaxPart(Part):
         return {name: declared(name, param.shape or (1,)) for name, param in params.items()}
 
     def initial_weights(self, key: Key) -> dict[str, Array]:
-        """From the module's own initializers."""
+        """The weights that the module's own initializers give."""
         module = self._construct(jax.random.wrap_key_data(jnp.stack(key), impl="threefry2x32"))
         return {name: jnp.atleast_1d(param[...]).astype(jnp.float32) for name, param in params_of(module).items()}
 
@@ -96,7 +96,8 @@ class FlaxPart(Part):
         return self.module(self.model, rngs=nnx.Rngs(key), **self.options)
 
     def _run(self, module: Any, rows: Array, second: Array) -> Any:
-        """`second` is the segment ids, or a head's table. A change to the module's variables would be lost."""
+        """Calls the module with the segment ids, or a head's matrix, as `second`. Refuses one that changes its
+        variables."""
         module = nnx.clone(module)
         before = jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
         names = {"norm": ["x"], "mlp": ["x"], "head": ["x", "table"]}.get(self.kind, ["x", "segment_ids"])
@@ -114,7 +115,7 @@ class FlaxPart(Part):
 
 
 def params_of(module: nnx.Module) -> dict[str, Any]:
-    """By path."""
+    """The module's `nnx.Param`s, by path."""
     return {"/".join(map(str, path)): each for path, each in nnx.iter_graph(module) if isinstance(each, nnx.Param)}
 
 
@@ -148,7 +149,7 @@ def _traced(part: FlaxPart, seq_len: int) -> Jaxpr:
 
 
 def _matmuls(jaxpr: Jaxpr) -> tuple[int, int]:
-    """The numbers that its matmuls and convolutions produce, and their FLOPs."""
+    """How many elements a jaxpr's matmuls and convolutions produce, and their FLOPs."""
     numbers = flops = 0
     for equation, times in _equations(jaxpr):
         shapes = [getattr(each.aval, "shape", ()) for each in (*equation.invars, *equation.outvars)]
@@ -163,7 +164,7 @@ def _matmuls(jaxpr: Jaxpr) -> tuple[int, int]:
 
 
 def _equations(jaxpr: Jaxpr, times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
-    """Nested ones too, each with how often it runs."""
+    """All of a jaxpr's equations, nested ones too, each with how often it runs."""
     for equation in jaxpr.eqns:
         yield equation, times
         for inner in jaxprs_in_params(equation.params):

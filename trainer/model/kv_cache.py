@@ -1,4 +1,4 @@
-"""The keys and values of the tokens that a model has already read, so that sampling need not read them again.
+"""The KV cache: the keys and values of the tokens so far, so that sampling need not compute them again.
 
 The cache knows nothing of layers or parts: each call of `Block.attend` in a pass takes the next slot. Its arrays are
 JAX references, which a loop over the layers updates in place without carrying them.

@@ -17,7 +17,7 @@ from longstride.trainer.model.transfer import growth
 
 
 class Layer(nnx.Module):
-    """Its attributes are the slots that the config fills: by default `attention_norm`, `attention`, `mlp_norm` and
+    """One Transformer layer. Its attributes are its parts: by default `attention_norm`, `attention`, `mlp_norm` and
     `mlp`. With `model.parts.layer`, there is only `layer`."""
 
     def __init__(
@@ -44,11 +44,6 @@ class Layer(nnx.Module):
         if self._config.norm_position == "before":
             x = checkpoint_name(x, RESIDUAL)
         return add(x, "mlp", MLP_RESULT, 2 * number + 1), extras
-
-    def stored(self) -> dict[str, Array]:
-        """Its weights by their paths within a stack."""
-        parts = (getattr(self, slot.name).stored() for slot in layer_slots(self._config))
-        return {path: value for part in parts for path, value in part.items()}
 
     def _dropout(self, x: Array, context: Context, site: Array | int) -> Array:
         """Each token has its own key, so the mask is the same on any mesh and with any number of microbatches."""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from longstride.trainer.config.model import KindConfig, ModelConfig
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.config.parts import KindConfig
 
 
 class LayerKind(NamedTuple):
@@ -17,7 +18,7 @@ class LayerKind(NamedTuple):
 
 
 class Cycle(NamedTuple):
-    """Runs of like layers, which come `repeats` times in a row. The ranges are those of the first time."""
+    """Runs of consecutive layers of one kind, repeated `repeats` times. The ranges are those of the first repeat."""
 
     runs: list[range]
     repeats: int
@@ -60,7 +61,8 @@ def pipeline_block(model: ModelConfig) -> list[str]:
 
 
 def cycles(kinds: Sequence[LayerKind], layers: range) -> list[Cycle]:
-    """`layers` as a pattern that repeats, and what is left over. Each run is compiled once, however deep the model."""
+    """Splits `layers` into a repeating pattern and a remainder. Each run is compiled once, however deep the model
+    is."""
 
     def runs(layers: range) -> list[range]:
         alike = (list(run) for _, run in groupby(layers, kinds.__getitem__))

@@ -36,7 +36,7 @@ def later_batches(model: ModelConfig, batch: Batch) -> list[Batch]:
 
 
 class Join(nnx.Module):
-    """Makes a module's input. `weights` go by stored path."""
+    """Makes an MTP module's input from an embedding and a hidden state. `weights` is keyed by stored path."""
 
     def __init__(self, spec: ComputeSpec, slots: MtpSlots, weights: Mapping[str, Array]) -> None:
         self._precision = spec.precision
@@ -56,14 +56,7 @@ class MtpModule(nnx.Module):
         self.final_norm = PartModule(spec, slots.final_norm, weights)
 
     def __call__(self, embedded: Array, hidden: Array, context: Context, extras: Extras) -> Array:
-        """Each is [tokens, dim]."""
+        """`embedded`, `hidden` and the result are all [tokens, dim]."""
         x, of_layer = self.layer(self.join(embedded, hidden, context, extras), context, self._slots.layer)
         extras.losses += of_layer.losses
         return self.final_norm(x, context, extras)
-
-    def stored(self) -> dict[str, Array]:
-        """Its weights by stored path."""
-        stored = {f"{self._slots.stack}/{path}": value[None] for path, value in self.layer.stored().items()}
-        for norm in (self.join.embedding_norm, self.join.hidden_norm, self.final_norm):
-            stored |= norm.stored()
-        return stored | {self._slots.projection_path: self.join.projection[...]}

@@ -1,4 +1,4 @@
-"""The weights as training and checkpoints hold them: nested dicts, in which a stack's layers share each array."""
+"""The weights as training and checkpoints hold them: nested dicts, with layers of one kind stacked into one array."""
 
 import math
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ def param_specs(spec: ComputeSpec) -> Params:
 
 
 def flatten(params: Params) -> dict[str, Any]:
-    """By path."""
+    """One flat dict, with paths like `layers/mlp/up` as its keys."""
     return dict(traverse_util.flatten_dict(params, sep="/"))
 
 

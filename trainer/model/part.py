@@ -1,4 +1,4 @@
-"""What a part of a layer declares. Its initial weights, sharding, FLOPs, memory and names in an export all follow.
+"""The base class of a norm, attention or MLP. Its sharding, FLOPs, memory and export follow from what it declares.
 
 A part's file imports JAX only inside the methods that compute, so that `plan` can read the rest without it.
 """
@@ -29,7 +29,7 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def weights(self) -> dict[str, Weight]:
-        """By stored name. The order seeds their initial values."""
+        """The part's weights, by stored name. Their order seeds their initial values."""
 
     @abc.abstractmethod
     def apply(self, block: "Block", x: "Array") -> "Array":
@@ -43,7 +43,7 @@ class Part(abc.ABC):
         return {}
 
     def flops(self, seq_len: int) -> int:
-        """For one token, in the forward pass."""
+        """The FLOPs for one token, in the forward pass."""
         return sum(weight.flops for weight in self.weights().values())
 
     def idle_weights(self) -> int:
@@ -53,29 +53,30 @@ class Part(abc.ABC):
     def next_state(
         self, state: dict[str, "Array"], counts: dict[str, "Array"], frozen: Collection[str]
     ) -> dict[str, "Array"]:
-        """The weights that are not trained, after a step. `counts` has what `Block.count` was given for each, summed
-        over the global batch. Both have a leading axis of layers. `frozen` names the part's frozen weights."""
+        """Returns the untrained weights after a step. `counts` has what `Block.count` was given for each, summed over
+        the global batch. Both arguments have a leading axis of layers. `frozen` names the part's frozen weights."""
         return state
 
     def logit_shares(self) -> dict[str, list[float]]:
-        """For QK-clip: the weights whose last axis runs through the heads, each with a power for each of a head's
-        features. Multiplying those by a factor to that power must multiply the head's logits by the factor."""
+        """Tells QK-clip which weights to scale. Each has the heads along its last axis, and gets an exponent for each
+        feature of a head. Multiplying the features by `factor ** exponent` must multiply the head's logits by
+        `factor`."""
         return {}
 
     def score_flops(self, seq_len: int) -> int:
-        """Of `Block.attend` for one token, as a mean over the layers. The mask hides half, and a window more."""
+        """The FLOPs of `Block.attend` for one token, as a mean over the layers. Masked scores do not count."""
         m, scores = self.model, sum(visible_scores(seq_len, kind.window) for kind in layer_kinds(self.model))
         return m.heads * (m.head_dim + m.value_dim) * scores // (seq_len * m.layers)
 
     def hf_families(self) -> tuple[str, ...]:
-        """The `model_type`s in which transformers computes the same with a part of another name."""
+        """The `model_type`s in which transformers' own part computes exactly the same as this one, for `export`."""
         return ()
 
     def norm_weight(self, axes: dict[str, int], hf_name: str | None = None) -> Weight:
-        """For `Block.rms_norm`."""
+        """Declares the weight that `Block.rms_norm` needs."""
         return Weight(axes, hf_name, mean=0.0 if self.model.zero_centered_norm else 1.0, decays=False)
 
     @property
     def output_std(self) -> float:
-        """For the matrix that writes to the residual stream."""
+        """The initial standard deviation of the matrix that writes to the residual stream."""
         return self.model.init_std / math.sqrt(2 * (self.model.base or self.model).layers)

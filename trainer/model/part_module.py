@@ -28,7 +28,8 @@ def variable(declared: Weight, value: Array) -> nnx.Variable[Array]:
 class PartModule(nnx.Module):
     """Each weight is an attribute, such as `q` or `scale`. A plain Flax module is the attribute `module`.
 
-    `weights` and `operands` go by stored path. The engine passes `operands`, which it has cast once for a whole step.
+    `weights` and `operands` are keyed by stored path. The engine passes `operands`, which it has cast once for a whole
+    step.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class PartModule(nnx.Module):
         sharding, model, own = self._spec.sharding, self._spec.model, Extras()
         if self._slot.splits_along_tensor(model):
             y = sharding.scatter_tokens(self._on_rows(sharding.gather_tokens(x), context, own))
-            copies = sharding.size("tensor")  # So many devices have seen each of these tokens.
+            copies = sharding.size("tensor")  # This many devices have seen each of these tokens.
         else:
             if sharding.size("tensor") > 1:
                 segment_ids = sharding.own_tokens(context.segment_ids.ravel())[None]
@@ -59,17 +60,12 @@ class PartModule(nnx.Module):
         for name, count in own.counts.items():
             is_counted = copies == 1 or self._part.weights()[name].splits_along_tensor or sharding.tensor_index() == 0
             extras.counts[self._slot.paths(model)[name]] = is_counted * count
-        return divided(y, growth(model).width) if self._slot.name.endswith(FINAL_NORM.name) else y  # So the logits are.
+        return divided(y, growth(model).width) if self._slot.name.endswith(FINAL_NORM.name) else y  # muP's logit scale.
 
     def logits(self, x: Array, table: Array) -> Array:
-        """For a head: from [tokens, dim] and the [vocab_size, dim] table."""
+        """For a custom head: the logits, from [tokens, dim] hidden states and the [vocab_size, dim] output matrix."""
         assert isinstance(self._part, FlaxPart)
         return self._part.logits(self.module, x, table)
-
-    def stored(self) -> dict[str, Array]:
-        """Its weights by stored path."""
-        paths = self._slot.paths(self._spec.model)
-        return {paths[name]: value for name, value in self._values().items()}
 
     def _on_rows(self, x: Array, context: Context, extras: Extras) -> Array:
         """Under `mesh.context`, a part that mixes tokens gets some whole rows in place of a piece of every row."""

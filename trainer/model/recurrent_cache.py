@@ -15,7 +15,7 @@ class RecurrentCache(NamedTuple):
     used: Any
     """The calls so far in this pass, and the size of the largest of their states."""
     tokens: Array
-    """How many of this pass are not padding."""
+    """How many tokens of this pass are not padding."""
 
     def scan(self, step: Callable[[Array, Any], tuple[Array, Array]], shape: tuple[int, ...], inputs: Any) -> Array:
         """Runs `step` along [rows, seq, ...] `inputs`, from the state of this `shape` that the last pass left."""

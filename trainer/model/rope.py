@@ -1,17 +1,18 @@
-"""Rotary position embedding, in the convention of transformers' Llama: feature i turns with feature i + half."""
+"""Rotary position embedding (RoPE), in the convention of transformers' Llama: feature i pairs with feature i + half."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from longstride.trainer.config.model import ModelConfig, RopeScaling
+from longstride.trainer.config.model import ModelConfig
+from longstride.trainer.config.rope import RopeScaling
 
 Rotation = tuple[Array, Array]
 
 
 def rotation(model: ModelConfig, positions: Array) -> dict[str, Rotation]:
-    """By `LayerKind.rope`."""
+    """The rotations for these positions, by `LayerKind.rope`."""
     rotations = {"global": _rotation(positions, model.rotary_dim, model.rope_theta, model.rope_scaling)}
     if model.local_rope_theta:
         rotations["local"] = _rotation(positions, model.rotary_dim, model.local_rope_theta, None)
@@ -19,8 +20,8 @@ def rotation(model: ModelConfig, positions: Array) -> dict[str, Rotation]:
 
 
 def rotate(model: ModelConfig, x: Array, by: Rotation) -> Array:
-    """The first `rope_dim` features of [rows, seq, heads, features]. Interleaved ones come out as two halves, which
-    changes no product of a query and a key."""
+    """Rotates the first `rope_dim` features of [rows, seq, heads, features]. Interleaved pairs come out as two halves,
+    which changes no dot product of a query and a key."""
     if x.shape[-1] > model.rotary_dim:
         turned, rest = jnp.split(x, [model.rotary_dim], axis=-1)
         return jnp.concatenate([rotate(model, turned, by), rest], axis=-1)

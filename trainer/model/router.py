@@ -1,6 +1,6 @@
-"""Chooses each token's experts, and keeps the load on them even.
+"""The MoE router: it chooses each token's experts, and balances the load on them.
 
-Balancing goes by the load of the whole global batch, which is known only when a step is over. So each step stores its
+Balancing uses the load of the whole global batch, which is known only when a step is over. So each step stores its
 load, and the next step's balancing loss and bias act on it. That makes them the same on any mesh and with any number of
 microbatches, at no cost.
 """
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.kernels.fp8 import Scaled
 from longstride.trainer.kernels.kept import ROUTES
 from longstride.trainer.kernels.precision import Precision
@@ -24,11 +24,11 @@ Arrays = dict[str, Array]
 
 class Routes(NamedTuple):
     chosen: Array
-    """[tokens, active]. Padding chooses the number of experts, which is none of them."""
+    """The experts' numbers, [tokens, active]. Padding gets the number after the last expert's, which means none."""
     gates: Array
     """The weight of each choice's result."""
     losses: Array
-    """For each token."""
+    """Each token's balancing loss and router z-loss."""
 
 
 def route(block: Block, config: ExpertsConfig, x: Array) -> Routes:
@@ -51,7 +51,7 @@ def route(block: Block, config: ExpertsConfig, x: Array) -> Routes:
 
 
 def count_choices(block: Block, config: ExpertsConfig, routes: Routes, late: Array) -> None:
-    """Under `load`, the tokens that each expert got. Under `bias`, those of them that missed the first exchange."""
+    """Counts each expert's tokens under `load`, and those of them that missed the first all-to-all under `bias`."""
     is_chosen = routes.chosen[..., None] == jnp.arange(config.count)
     block.count("load", is_chosen.sum(axis=(0, 1)))
     block.count("bias", (is_chosen & late[..., None]).sum(axis=(0, 1)))
@@ -71,8 +71,8 @@ def expert_load(layers: Sequence[int], counts: Arrays) -> ExpertLoad:
 
 
 def _logits(block: Block, x: Array) -> Array:
-    """In float32. A GPU multiplies bfloat16 ten times as fast, so there the weight is split into three terms that add
-    up to it exactly. Its gradient is then made in bfloat16, like any other weight's."""
+    """The router's logits, in float32. A GPU multiplies bfloat16 far faster, so there the weight is split into three
+    bfloat16 terms that add up to it exactly. Its gradient is then computed in bfloat16, like any other weight's."""
     precision, router, exact = block.spec.precision, block.weight("router"), block.operands["router"]
     assert not isinstance(exact, Scaled)
     if precision.activations != "bfloat16":

@@ -14,7 +14,7 @@ from longstride.trainer.parallel.axes import Sizes
 RESIDUAL = "residual"
 """The name under which a layer keeps the sum after its attention, or the attention's result if a norm follows it."""
 MLP_RESULT = "mlp_result"
-"""The name under which it keeps the input of a norm that follows its MLP."""
+"""The name under which a layer keeps the input of a norm that follows its MLP."""
 
 
 class Stack(NamedTuple):
@@ -37,12 +37,12 @@ class Slot(NamedTuple):
         return find_part(model, self.kind)
 
     def paths(self, model: ModelConfig) -> dict[str, str]:
-        """Where each of the part's weights is stored. An only weight takes the slot's own name."""
+        """Where each of the part's weights is stored. A part's only weight is stored under the slot's own name."""
         names = self.part(model).weights()
         return {name: f"{self.name}/{name}" if len(names) > 1 else self.name for name in names}
 
     def weights(self, model: ModelConfig) -> dict[str, Weight]:
-        """By where they are stored. A norm's weights never decay."""
+        """The part's weights, by stored path. A norm's weights never decay."""
         declared = self.part(model).weights().values()
         weights = (replace(weight, decays=False) if self.kind == "norm" else weight for weight in declared)
         return dict(zip(self.paths(model).values(), weights, strict=True))
@@ -52,7 +52,7 @@ class Slot(NamedTuple):
         return self.kind in ("attention", "layer") if said is None else said
 
     def splits_along_tensor(self, model: ModelConfig) -> bool:
-        """Whether the devices along `tensor` share the part's weights. Otherwise they share its tokens."""
+        """Whether the devices along `tensor` split the part's weights. Otherwise they split its tokens."""
         return self.kind != "norm" and any(each.splits_along_tensor for each in self.part(model).weights().values())
 
 
@@ -72,7 +72,7 @@ class MtpSlots(NamedTuple):
 
     stack: str
     layer: int
-    """Its layer's number, which follows those of the model's."""
+    """The number of the module's layer. These numbers follow those of the model's own layers."""
     embedding_norm: Slot
     hidden_norm: Slot
     final_norm: Slot
@@ -97,7 +97,7 @@ def mtp_stacks(model: ModelConfig) -> list[str]:
 
 
 def stacks(model: ModelConfig) -> dict[str, Stack]:
-    """By their name under `params`, in the order of their first layers. Those of multi-token prediction come last."""
+    """The stacks by their name under `params`, in the order of their first layers. Those of MTP come last."""
     names = [kind.stack for kind in layer_kinds(model)]
     return {
         name: Stack(stack_model(model, name), tuple(number for number, each in enumerate(names) if each == name))
@@ -106,7 +106,7 @@ def stacks(model: ModelConfig) -> dict[str, Stack]:
 
 
 def layer_slots(model: ModelConfig) -> tuple[Slot, ...]:
-    """In the order of the forward pass."""
+    """A layer's slots, in the order of the forward pass."""
     if model.parts.layer != "sublayers":
         return (LAYER,)
     return {
@@ -117,13 +117,13 @@ def layer_slots(model: ModelConfig) -> tuple[Slot, ...]:
 
 
 def outer_slots(model: ModelConfig) -> tuple[Slot, ...]:
-    """Those after the last layer."""
+    """The slots after the last layer."""
     of_mtp = (slot for each in mtp_slots(model) for slot in (each.embedding_norm, each.hidden_norm, each.final_norm))
     return (FINAL_NORM, *(() if model.parts.head == "linear" else (OUTPUT,)), *of_mtp)
 
 
 def all_slots(model: ModelConfig) -> Iterator[tuple[ModelConfig, Slot]]:
-    """Each with the config from which its part is built."""
+    """Every slot, with the config from which its part is built."""
     yield from ((stack.model, slot) for stack in stacks(model).values() for slot in layer_slots(stack.model))
     yield from ((model, slot) for slot in outer_slots(model))
 
@@ -138,12 +138,12 @@ def tables(model: ModelConfig) -> dict[str, Weight]:
 
 
 def output_table(model: ModelConfig) -> str:
-    """The name of the table that turns hidden states into logits."""
+    """The stored name of the output layer's matrix."""
     return "embedding" if model.tie_embeddings else "head"
 
 
 def stored_weights(model: ModelConfig) -> dict[str, Weight]:
-    """By path under `params`. The layers' weights are stacked."""
+    """Every weight, by its path under `params`. The layers' weights are stacked."""
     stacked = {
         f"{name}/{path}": replace(weight, axes={"layers": len(stack.layers)} | weight.axes)
         for name, stack in stacks(model).items()
@@ -158,7 +158,8 @@ def stored_axes(model: ModelConfig) -> dict[str, dict[str, int]]:
 
 
 def stored_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Every weight in a checkpoint, by name. Matrices are [in, out]; both tables are [padded vocabulary, dim]."""
+    """Every weight's shape in a checkpoint. Matrices are [in, out], but `embedding` and `head` are [vocabulary,
+    dim]."""
     return {f"params/{path}": tuple(axes.values()) for path, axes in sorted(stored_axes(model).items())}
 
 

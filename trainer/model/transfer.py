@@ -1,4 +1,4 @@
-"""What `model.base` scales, so that hyper-parameters tuned at one size hold at another. Imports no JAX.
+"""muP: what `model.base` scales, so that hyperparameters tuned at one size hold at another. Imports no JAX.
 
 The rules are CompleteP's (arXiv:2505.01618). Every factor is exactly 1 without a base, and at the base's own size.
 """
@@ -20,18 +20,18 @@ class Growth(NamedTuple):
     depth: float = 1.0
     """What a sublayer adds to the residual stream is divided by it."""
     head: float = 1.0
-    """Of `head_dim`. The queries are divided by its root."""
+    """The ratio of `head_dim`. The queries are divided by its square root."""
 
     def std(self, weight: Weight) -> float:
         return weight.std / math.sqrt(self.width) if is_hidden(weight) else weight.std
 
     def slowdown(self, weight: Weight, by_muon: bool) -> float:
-        """Divides the weight's rate, and multiplies its decay. It keeps the spectral norm of an update level: that of
-        AdamW's grows as the width, and that of Muon's, which is scaled to AdamW's RMS, as the root of the width."""
+        """Divides the weight's learning rate and multiplies its decay, to keep an update's spectral norm constant. That
+        norm grows as the width with AdamW, and as its square root with Muon, which is scaled to AdamW's RMS."""
         return 1.0 if not is_hidden(weight) else math.sqrt(self.width) if by_muon else self.width
 
     def gradient(self, weight: Weight) -> float:
-        """The size of a stored weight's gradient beside the base's, which Adam's epsilon follows."""
+        """The size of a stored weight's gradient relative to the base model's. Adam's epsilon is scaled by it."""
         return 1 / (self.width * self.depth) if "layers" in weight.axes else 1 / self.width
 
 
@@ -42,6 +42,7 @@ def growth(model: ModelConfig) -> Growth:
 
 
 def is_hidden(weight: Weight) -> bool:
-    """Whether it is a matrix whose inputs grow with the width: a router is, and a table or a convolution is not."""
+    """Whether a weight is a matrix whose inputs grow with the width. A router is; an embedding or convolution is
+    not."""
     axes = [axis for axis in weight.axes if axis not in STACKING_AXES]
     return len(axes) > 1 and ("dim" in axes[:-1] or (weight.takes_muon and weight.decays))

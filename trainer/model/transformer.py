@@ -1,4 +1,5 @@
-"""The definition of the model. The engine runs these same modules on a mesh, and tests hold it to this."""
+"""The definition of the model. The engine runs these same modules on a mesh, and tests compare its results with
+these."""
 
 from functools import partial
 
@@ -17,7 +18,7 @@ from longstride.trainer.model.context import Context, Extras
 from longstride.trainer.model.layer import Layer
 from longstride.trainer.model.layer_kinds import layer_kinds
 from longstride.trainer.model.mtp import MtpModule, later_batches
-from longstride.trainer.model.params import Params, flatten, init_params, nest
+from longstride.trainer.model.params import Params, flatten, init_params
 from longstride.trainer.model.part_module import PartModule, variable
 from longstride.trainer.model.random import Key
 
@@ -76,18 +77,6 @@ class Transformer(nnx.Module):
         loss, *further = map(mean, self.mtp_logits(batch, extras), (batch, *later_batches(self.config, batch)))
         loss += mtp.weight * sum(further) / mtp.depth if mtp else 0
         return loss + extras.loss / jnp.maximum((batch.segment_ids > 0).sum(), 1)
-
-    def stored_params(self) -> Params:
-        """Its weights as a checkpoint holds them."""
-        stored = {name: getattr(self, name)[...] for name in slots.tables(self.config)}
-        stored |= self.final_norm.stored() | (self.output.stored() if self.output else {})
-        stored |= {path: value for module in self.mtp for path, value in module.stored().items()}
-        for name, stack in slots.stacks(self.config).items():
-            if name in slots.mtp_stacks(self.config):
-                continue
-            layers = [self.layers[number].stored() for number in stack.layers]
-            stored |= {f"{name}/{path}": jnp.stack([layer[path] for layer in layers]) for path in layers[0]}
-        return nest(stored)
 
     def _logits(self, tokens: list[Array], context: Context, extras: Extras) -> list[Array]:
         """`tokens` are the model's, and then those of as many MTP modules as are wanted."""

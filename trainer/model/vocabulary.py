@@ -22,13 +22,13 @@ def embed(spec: ComputeSpec, table: Array, tokens: Array) -> Array:
 
 
 def add_embedding_gradient(spec: ComputeSpec, total: Array, tokens: Array, d_x: Array) -> Array:
-    """Adds to `total` in place, where JAX's own gradient of `embed` would make a new table."""
+    """Adds the embedding's gradient to `total` in place. JAX's own gradient of `embed` would allocate a new matrix."""
     d_rows = _scaled(spec, spec.sharding.gather_tokens(d_x)).astype(total.dtype)
     return total.at[_rows(spec, total, tokens)].add(d_rows, mode="drop", wrap_negative_indices=False)
 
 
 def head_logits(spec: ComputeSpec, output: PartModule | None, hidden: Array, table: Array) -> Array:
-    """float32 [tokens, vocab_size], given the whole table. `output` is the module of `model.parts.head`, if any."""
+    """Float32 [tokens, vocab_size] logits from the whole output matrix. `output` is any `model.parts.head` module."""
     precision, table = spec.precision, table[: spec.model.vocab_size].astype(jnp.float32)
     if output is None:
         operands = precision.cast(hidden), precision.cast(table.T)

@@ -40,7 +40,7 @@ class Weight:
 
     @property
     def takes_fp8(self) -> bool:
-        """A stack of matrices, such as the experts', does not."""
+        """Whether `model.fp8` applies to it. It does not apply to a stack of matrices, such as the experts'."""
         return self.is_cast and len(self.axes) == 2
 
     @property
@@ -49,7 +49,7 @@ class Weight:
 
     @property
     def flops(self) -> int:
-        """For one token, in the forward pass."""
+        """The FLOPs of a matmul with it, for one token in the forward pass."""
         return 2 * math.prod(self.shape) if self.is_matrix else 0
 
 
@@ -58,11 +58,11 @@ class Activation:
     """A result that `Block.keep` has named, and that the backward pass either keeps or computes again."""
 
     width: int
-    """Numbers for each token."""
+    """Its number of elements for each token."""
     flops: int
-    """To compute it again, for one token."""
+    """The FLOPs that it takes to recompute it, for one token."""
     kept_by: Literal["attention", "dots", "none", "unnamed"] = "dots"
-    """The most frugal `model.remat` that keeps it. One that is `unnamed` is kept only by a layer that keeps all."""
+    """The most frugal `model.remat` that keeps it. An `unnamed` one is kept only by a layer that keeps everything."""
     is_whole: bool = False
     """Whether each device along `tensor` has all of it."""
     slowness: int = 1

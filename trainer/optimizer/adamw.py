@@ -1,4 +1,4 @@
-"""AdamW."""
+"""AdamW, the default optimizer, and the weight decay that all optimizers share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +41,7 @@ def adamw(config: Config, mesh: Mesh) -> optax.GradientTransformationExtraArgs:
 
 
 def descend(weights: Mapping[str, Trained], directions: Any, params: Any, lr: Array) -> Any:
-    """The changes for a step against `directions`, with decoupled weight decay."""
+    """The updates for one step against `directions`, with decoupled weight decay."""
 
     def decayed(path: Any, direction: Array, weight: Array) -> Array:
         decay = weights[jax.tree_util.keystr(path, simple=True, separator="/")].decay

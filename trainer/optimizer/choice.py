@@ -13,7 +13,7 @@ from longstride.trainer.optimizer.adamw import descend
 
 
 def make_optimizer(config: Config, mesh: Mesh) -> optax.GradientTransformationExtraArgs:
-    """Its `update` takes clipped gradients, and the step's learning rate as `lr`. It never sees a frozen weight.
+    """The optimizer's `update` takes clipped gradients, and the learning rate as `lr`. It never sees a frozen weight.
 
     Its state is a dict of pytrees, and a checkpoint stores each entry under its key. An array in it is sharded like a
     weight if it has that weight's shape and its path ends with that weight's path. Any other array is replicated.

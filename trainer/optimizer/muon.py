@@ -21,11 +21,11 @@ from longstride.trainer.optimizer.adamw import adamw, descend
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's coefficients. Five steps bring singular values to between about 0.7 and 1.2."""
 _ADAMW_RMS = 0.2
-"""The RMS of a usual AdamW update. Muon's are scaled to it, so one rate and decay serve both (arXiv:2502.16982)."""
+"""The RMS of a usual AdamW update. Muon's is scaled to it, so one learning rate serves both (arXiv:2502.16982)."""
 
 
 def muon(config: Config, mesh: Mesh) -> optax.GradientTransformationExtraArgs:
-    """Its momentum is stored with AdamW's first moments, and its weights have no second moment."""
+    """Muon's momentum is stored with AdamW's first moments, and Muon's weights have no second moment."""
     settings, weights, fallback = config.optimizer, trained_weights(config), adamw(config, mesh)
 
     def split(tree: Any) -> tuple[Any, Any]:
@@ -56,7 +56,7 @@ def muon(config: Config, mesh: Mesh) -> optax.GradientTransformationExtraArgs:
 def _directions(
     config: Config, mesh: Mesh, group: dict[str, dict[str, int]], arrays: dict[str, Array]
 ) -> dict[str, Array]:
-    """The group's matrices become one stack, each with its shorter side first."""
+    """Orthogonalizes a group's matrices as one stack, each with its shorter side first."""
     sharding, first = compute_spec(config.model, mesh).sharding, next(iter(group.values()))
     *stacked, _, _ = first
     short, long = sorted(list(first)[-2:], key=first.__getitem__)

@@ -27,7 +27,7 @@ class SchedulePoint:
 
 
 def learning_rate(config: OptimizerConfig, *, step: int, tokens: int, total_steps: int, total_tokens: int) -> float:
-    """The rate of update `step`, counted from 1. `tokens` includes that step's own."""
+    """The learning rate of update `step`, counted from 1. `tokens` includes that step's own."""
     now, end = (step, total_steps) if config.warmup.unit == "steps" else (tokens, total_tokens)
     if now < config.warmup.amount:
         return config.lr * now / config.warmup.amount
@@ -56,7 +56,7 @@ def linear(point: SchedulePoint) -> float:
 
 
 def wsd(point: SchedulePoint) -> float:
-    """Warm-up, stable, decay: the peak rate until the last `decay` before the horizon, and then linear."""
+    """Warmup-stable-decay: the peak learning rate until `decay` before the horizon, and then a linear decay."""
     return linear(replace(point, warmup=max(point.warmup, point.horizon - point.decay)))
 
 

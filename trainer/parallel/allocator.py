@@ -1,4 +1,4 @@
-"""glibc unmaps XLA's large buffers after each step, and the next step pays a page fault for every page of them."""
+"""Tunes glibc's malloc. By default it unmaps XLA's buffers after each step, and the next step faults them in again."""
 
 import ctypes
 import functools
@@ -27,15 +27,15 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """The opposite, for a tool that streams. By default each thread that has freed a block keeps one of that size."""
+    """Make glibc return large freed blocks at once, for a tool that streams. By default each thread would keep one."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def _tend_heap(libc: ctypes.CDLL) -> None:
-    """A step's buffer sometimes just fails to fit the hole that the last one left, and goes elsewhere. Left alone, such
-    holes come to several times what a step needs. So whenever a large process grows, free pages go back. Huge pages
-    make it cheap to fill the buffer's new place."""
+    """Trims the heap whenever a large process grows. A step's buffer sometimes just fails to fit the hole that the last
+    one left, and such holes would add up to several times what a step needs. Huge pages make it cheap to fill the
+    buffer's new place."""
     libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_ssize_t, [ctypes.c_ssize_t]
     libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
     process, start = psutil.Process(), libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 Sizes = Mapping[str, int]
-"""Of every axis, like `Mesh.shape`."""
+"""The size of every mesh axis, like `Mesh.shape`."""
 
 
 class MeshAxis(NamedTuple):
     splits_batch: bool
     splits: tuple[str, ...] = ()
-    """Logical axes of weights. One that no mesh axis lists is whole on every device."""
+    """The logical axes of weights that it splits. An axis that no mesh axis lists is whole on every device."""
 
 
-MESH_AXES = {  # Outermost first, so the axes that exchange the most stay inside a host. Each has a size in `mesh:`.
+MESH_AXES = {  # Outermost first, so the axes with the most traffic stay inside a host. Each has a size in `mesh:`.
     "data": MeshAxis(splits_batch=True),
     "pipeline": MeshAxis(splits_batch=True, splits=("dim",)),
     "fsdp": MeshAxis(splits_batch=True, splits=("dim",)),
@@ -25,8 +25,8 @@ MESH_AXES = {  # Outermost first, so the axes that exchange the most stay inside
 AXES = tuple(MESH_AXES)
 BATCH_AXES = tuple(name for name, axis in MESH_AXES.items() if axis.splits_batch)
 GATHERED_AXES = ("fsdp", "context", "pipeline")
-"""Those that split `dim` only to store a weight, which is gathered for use. `pipeline` splits it last, so that a stage
-can collect its layers before it gathers them."""
+"""The axes that shard a weight's `dim` only for storage, so that it is all-gathered for use. `pipeline` comes last, so
+that a stage can collect its layers before it all-gathers them."""
 
 
 def devices_along(sizes: Sizes, axes: tuple[str, ...]) -> int:

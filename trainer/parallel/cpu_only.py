@@ -1,4 +1,4 @@
-"""For tools that only read checkpoints."""
+"""Keeps JAX off the GPUs, for commands that do not need them."""
 
 import os
 import sys

@@ -10,11 +10,11 @@ from longstride.trainer.parallel.axes import AXES, BATCH_AXES, GATHERED_AXES, Si
 Shapes = Iterable[tuple[int, int]]
 """A run's (batch size, seq_len)."""
 _MOST_DEVICES, _MOST_MESHES = 2**20, 200_000
-"""Of a search. 5,120 devices have 18,018 meshes."""
+"""The limits of a search for meshes. 5,120 devices have 18,018 meshes."""
 
 
 def fit_problems(config: Config, sizes: Sizes, shapes: Shapes) -> list[str]:
-    """The last names the nearest layout that fits."""
+    """Why a mesh does not fit, as messages. The last message names the nearest layout that fits, if there is one."""
     shapes = list(shapes)
     if not (problems := list(_problems(config, sizes, shapes, copies=config.mesh.fsdp == "auto"))):
         return []
@@ -34,7 +34,7 @@ def fit_problems(config: Config, sizes: Sizes, shapes: Shapes) -> list[str]:
 
 
 def config_shapes(config: Config) -> list[tuple[int, int]]:
-    """Of its phases. A ramp of the batch size has more."""
+    """The (batch size, seq_len) of each of the config's phases. A batch-size ramp has further shapes between those."""
     shapes = [(config.train.batch_size, config.data.seq_len)]
     for phase in config.data.phases:
         shapes.append((phase.batch_size or shapes[-1][0], phase.seq_len or shapes[-1][1]))
@@ -46,7 +46,7 @@ def largest_shape(shapes: Shapes) -> tuple[int, int]:
 
 
 def fitting_meshes(config: Config, devices: int, shapes: Shapes) -> Iterator[dict[str, int]]:
-    """All those that divide the model and the batches, and split the state."""
+    """All the meshes that divide the model and the batches, and that shard the state."""
     meshes = itertools.islice(_meshes(devices, AXES), _MOST_MESHES * (devices <= _MOST_DEVICES))
     return (sizes for sizes in meshes if not any(_problems(config, sizes, shapes, copies=False)))
 
@@ -71,7 +71,7 @@ def replica_problem(config: Config, sizes: Sizes, shapes: Shapes) -> str | None:
 
 
 def overrides(sizes: Sizes, now: Sizes) -> list[str]:
-    """Those that make a mesh of `sizes` out of one of `now`."""
+    """The command-line overrides that turn the mesh `now` into the mesh `sizes`."""
     return [f"mesh.{axis}={sizes[axis]}" for axis in AXES if axis in shown(sizes) or axis in shown(now)]
 
 

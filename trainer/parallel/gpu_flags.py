@@ -28,9 +28,9 @@ def gpu_flags(config: XlaConfig) -> tuple[str, ...]:
 def network_flags(config: Config) -> tuple[str, ...]:
     """Makes XLA's scheduler start each collective between hosts as early as the program lets it.
 
-    Its own costs are no guide: some matmuls count 70 times too much. So it is told that the network is very slow, and
-    the layer loops say where each collective must end. It ignores the network's speed unless the number of groups that
-    run a collective divides `gpus_per_node`, which is therefore multiplied by the replicas.
+    XLA's cost model overestimates some matmuls 70 times. So XLA is told that the network is very slow, and the layer
+    loops say where each collective must end. XLA ignores the network's speed unless the number of groups that run a
+    collective divides `gpus_per_node`, which is therefore multiplied by the replicas.
     """
     mesh, in_a_host = config.mesh, config.cluster.gpus_per_host or 8
     devices = (config.cluster.hosts or 1) * in_a_host

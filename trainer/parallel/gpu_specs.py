@@ -16,18 +16,18 @@ class Gpu:
     memory: int
     """Bytes, as sold. A device reports a few percent more, and the driver takes some."""
     half_flops: float
-    """Of bfloat16 and float16 products."""
+    """The peak FLOP/s of bfloat16 and float16 matmuls."""
     fp8_flops: float | None
-    """None where the GPU has no fp8 products."""
+    """The same in fp8, or None where the GPU has no fp8 matmuls."""
     float32_flops: float
-    """Without TF32, which we do not use."""
+    """The same in float32, without TF32, which we do not use."""
     memory_bandwidth: float
     compute_capability: tuple[int, int]
     cores: int
     link_bandwidth: float
-    """At which it sends to the other GPUs of its host: half of the data sheet's figure for NVLink, or for PCIe."""
+    """Bytes a second to the host's other GPUs: half of the data sheet's two-way figure for NVLink, or for PCIe."""
     rack: int = 0
-    """The GPUs that NVLink joins across hosts, where it does."""
+    """How many GPUs NVLink joins across hosts, or 0 if it stays within a host."""
 
     @property
     def generation(self) -> int:
@@ -35,7 +35,7 @@ class Gpu:
 
     @property
     def in_a_host(self) -> int:
-        """The usual number."""
+        """The usual number of these GPUs in a host."""
         return 4 if self.rack else 8
 
     def peak(self, dtype: str) -> float:
@@ -61,7 +61,7 @@ GPUS = {
 
 
 def find_gpu(device_kind: str) -> Gpu | None:
-    """From a name such as `h100`, or a device's own, such as `NVIDIA A100-SXM4-40GB`. Only whole words match."""
+    """Looks up a name such as `h100`, or a device's own, such as `NVIDIA A100-SXM4-40GB`. Only whole words match."""
     words = _words(device_kind)
     matches = [gpu for gpu in GPUS.values() if _words(gpu.name) <= words and "mig" not in words]
     return max(matches, key=lambda gpu: len(gpu.name), default=None)

@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 OLDEST = {"jax": "0.10.2", "jaxlib": "0.10.1", "flax": "0.12.8"}
 TESTED_JAX, TESTED_FLAX = ("0.12.1", "0.12.12") if sys.version_info >= (3, 12) else ("0.10.2", "0.12.8")
 NEWEST_JAX = {"0.12.8": "0.11.0", "0.12.9": "0.11.1", "0.12.12": "0.12.1"}
-"""Under which each Flax, and those before it, can be imported. Flax uses JAX's internals and sets no upper bound."""
+"""The newest JAX that works with each Flax and those before it. Flax uses JAX's internals and sets no upper bound."""
 PLUGINS = tuple(f"jax-cuda{cuda}-{part}" for cuda in (12, 13) for part in ("plugin", "pjrt"))
 
 
 def check_install(needs_plugin: bool = False) -> None:
-    """A process that stays on the CPU is only warned about the plugin. Versions that we do not know may try."""
+    """Refuses versions known to conflict. Without `needs_plugin`, a CUDA plugin of the wrong version is a warning."""
     found = installed((*OLDEST, *PLUGINS))
     if problem := _conflict(found):
         pins = [f"{name}=={TESTED_JAX}" for name in ("jax", "jaxlib", *PLUGINS) if name in found or name in OLDEST]
@@ -40,7 +40,7 @@ def has_cuda_plugin() -> bool:
 
 
 def installed(names: Iterable[str]) -> dict[str, str]:
-    """The versions of those that are installed."""
+    """The versions of those of these packages that are installed."""
     return {name: found.version for name in names if (found := next(iter(metadata.distributions(name=name)), None))}
 
 

@@ -27,7 +27,7 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
-    """Of a [rows, seq] array. Devices along `context` and `tensor` hold the same rows."""
+    """The sharding of a [rows, seq] array. Devices along `context` and `tensor` hold the same rows."""
     return NamedSharding(mesh, ROWS)
 
 

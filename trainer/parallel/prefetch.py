@@ -49,7 +49,7 @@ class DevicePrefetcher:
         return self._ready.popleft()
 
     def segment_ids(self, ahead: int) -> np.ndarray | None:
-        """Of this process's rows, `ahead` batches after the one that was taken last. None if there is no such batch."""
+        """This process's segment ids, `ahead` batches after the one taken last. None if there is no such batch."""
         return self._segment_ids[ahead - 1] if ahead <= len(self._segment_ids) else None
 
     def raise_error(self) -> None:
@@ -62,7 +62,7 @@ def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
 
 
 def to_devices(batch: Batch, mesh: Mesh, batch_size: int) -> Batch:
-    """From this process's rows, in the order of `local_rows`, to the global arrays."""
+    """Builds the global arrays from this process's rows, which are in the order of `local_rows`."""
     sharding, blocks = batch_sharding(mesh), _blocks(mesh, batch_size)
 
     def place(rows: np.ndarray) -> jax.Array:

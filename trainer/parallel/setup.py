@@ -22,7 +22,7 @@ PATIENT_FLAGS = (
     "--xla_gpu_executable_terminate_timeout=3600",
     "--xla_gpu_first_collective_call_terminate_timeout_seconds=3600",
 )
-"""XLA would abort when a process's GPUs are 30 or 40 s apart, and NCCL can take minutes to start on one of them."""
+"""Longer timeouts. XLA would abort when a process's GPUs are 30 or 40 s apart, but NCCL can take minutes to start."""
 _JAX_MEMORY_FRACTION = 0.75
 _PROBE_SECONDS = 120
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
@@ -32,7 +32,7 @@ def prepare_process(config: Config) -> None:
     """Call this before the first use of a device. What the user has set in the environment is left as it is."""
     on_gpu = expects_gpu()
     if not on_gpu and installed(PLUGINS) and not any(map(os.path.exists, _DRIVER_FILES)):
-        os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Or the plugin prints a traceback as it gives up.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Otherwise the CUDA plugin prints a traceback.
     if config.xla.keep_freed_memory and not on_gpu:
         keep_freed_memory()
     if on_gpu:
@@ -61,7 +61,8 @@ def gpu_memory_fraction() -> float:
 
 
 def set_xla_flags(ours: Sequence[str], config: XlaConfig) -> None:
-    """Those of ours that this jaxlib knows, under the config's, under the environment's."""
+    """Sets XLA_FLAGS. The environment overrides the config, which overrides `ours`. Unknown flags of ours are
+    dropped."""
     environment = os.environ.get("XLA_FLAGS", "")
     taken = {_name(flag) for flag in environment.split()}
     wanted = {_name(flag): flag for flag in (*ours, *config.flags) if _name(flag) not in taken}
@@ -78,7 +79,7 @@ def set_xla_flags(ours: Sequence[str], config: XlaConfig) -> None:
 
 @functools.cache
 def unknown_flags(flags: tuple[str, ...]) -> tuple[str, ...]:
-    """XLA aborts the process over a flag that it does not know, so they are tried in another one."""
+    """The flags that this jaxlib rejects. XLA aborts on such a flag, so they are tried in another process."""
     if not flags:
         return ()
     probe = subprocess.run(

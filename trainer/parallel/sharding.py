@@ -22,16 +22,16 @@ Axes = tuple[str, ...]
 @dataclass(frozen=True)
 class Sharding:
     sizes: tuple[int, ...]
-    """Of the mesh's axes."""
+    """The size of each mesh axis."""
     splits_weights: bool
-    """Whether the gathered axes do. Otherwise each of their devices holds a copy."""
+    """Whether `GATHERED_AXES` shard the weights. Otherwise each device along them holds a copy."""
     reduce_dtype: str
 
     def size(self, axis: str) -> int:
         return self.sizes[AXES.index(axis)]
 
     def spec(self, axes: Axes) -> PartitionSpec:
-        """Of a weight with these logical axes."""
+        """The partition spec of a weight with these logical axes."""
         used = self._in_use([*GATHERED_AXES * self.splits_weights, *(a for a in AXES if a not in GATHERED_AXES)])
         return PartitionSpec(*(tuple(name for name in used if axis in MESH_AXES[name].splits) or None for axis in axes))
 
@@ -50,17 +50,17 @@ class Sharding:
 
     @property
     def travel_dtype(self) -> str:
-        """Of gradients on their way to being scattered."""
+        """The dtype in which gradients are sent."""
         return "bfloat16" if self.reduce_dtype == "mixed" else self.reduce_dtype
 
     def scatter_gradient(self, whole: Array, axis: int = 0, along: Axes = GATHERED_AXES) -> Array:
-        """This device's shard of the sum, in float32."""
+        """Reduce-scatters a gradient. Returns this device's shard of the sum, in float32."""
         if not self._in_use(along):
             return whole
         return self.receive_gradient(self.send_gradient(whole, axis, along))
 
     def send_gradient(self, whole: Array, axis: int = 0, along: Axes = GATHERED_AXES) -> Array:
-        """The collective of a scatter. A ring rounds its sum at every hop, so `mixed` sends each part to its owner."""
+        """Starts a reduce-scatter. A ring rounds its sum at every hop, so `mixed` uses an all-to-all and sums later."""
         whole, along = whole.astype(self.travel_dtype), self._in_use(along)
         if self.reduce_dtype != "mixed":
             return lax.psum_scatter(whole, along, scatter_dimension=axis, tiled=True)  # type: ignore[no-any-return]
@@ -71,22 +71,22 @@ class Sharding:
         return sent.sum(axis=0, dtype=jnp.float32) if self.reduce_dtype == "mixed" else sent.astype(jnp.float32)
 
     def exchange(self, x: Array, along: str, split: int = 0, join: int = 0) -> Array:
-        """Each device gets its own part of every device's axis `split`, and joins them along axis `join`."""
+        """An all-to-all: each device gets its part of every device's axis `split`, and joins them along axis `join`."""
         return _as_bytes(partial(lax.all_to_all, axis_name=along, split_axis=split, concat_axis=join, tiled=True), x)
 
     def shift(self, x: Array, hops: int) -> Array:
-        """Round the ring of pipeline stages."""
+        """Sends `x` this many hops round the ring of pipeline stages."""
         stages = self.size("pipeline")
         pairs = [(stage, (stage + hops) % stages) for stage in range(stages)]
         return lax.ppermute(x, "pipeline", pairs) if hops % stages else x
 
     def whole_rows(self, x: Array) -> Array:
-        """From the part of each row that this device has along `context`."""
+        """All-gathers the pieces of each row along `context`."""
         return x if self.size("context") == 1 else lax.all_gather(x, "context", axis=1, tiled=True)
 
     def trade_for_rows(self, x: Array) -> Array:
-        """Along `context`, from a piece of every row to the whole of some. To make the shares equal, rows are added:
-        of zeros if they are ids, which makes them padding, and else copies of the last."""
+        """An all-to-all along `context`, from a piece of every row to some whole rows. To make the shares equal, rows
+        are added: zeros for ids, which makes them padding, and otherwise copies of the last row."""
         padding = [(0, -len(x) % self.size("context"))] + [(0, 0)] * (x.ndim - 1)
         mode = "constant" if jnp.issubdtype(x.dtype, jnp.integer) else "edge"
         return self.exchange(jnp.pad(x, padding, mode), "context", split=0, join=1)

@@ -46,11 +46,11 @@ def test_gradients_are_near_the_wide_ones_and_the_same_on_any_mesh():
 def test_start_up_refuses_products_that_are_wrong_or_not_in_fp8(monkeypatch):
     spec = training_spec(*tiny("model.fp8=true"))
     assert kernel_checks.verify_fp8(spec) < 1e-5
-    with pytest.raises(CheckFailedError, match="only 0 of 3 fp8 products"):
+    with pytest.raises(CheckFailedError, match="only 0 of 3 fp8 matmuls"):
         kernel_checks.verify_fp8(replace(spec, precision=Precision("float32", on_cpu=False)))
     right = Precision.sum_of_outer
     monkeypatch.setattr(Precision, "sum_of_outer", lambda *arguments: 1.1 * right(*arguments))
-    with pytest.raises(CheckFailedError, match="An fp8 product or its operand is off"):
+    with pytest.raises(CheckFailedError, match="An fp8 matmul or its operand is off"):
         kernel_checks.verify_fp8(spec)
 
 

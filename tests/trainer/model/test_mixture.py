@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from longstride.data.base.errors import CheckFailedError, InputError
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.config.loader import load_config
-from longstride.trainer.config.model import ExpertsConfig
 from longstride.trainer.costs.size import active_parameter_count, flops_per_token, parameter_count
 from longstride.trainer.metrics.expert_load import CollapseWatch, ExpertLoad, describe
 from longstride.trainer.model import router

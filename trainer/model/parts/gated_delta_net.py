@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from longstride.trainer.config.model import DeltaNetConfig
+from longstride.trainer.config.parts import DeltaNetConfig
 from longstride.trainer.kernels.kept import DELTA_CHUNK, DELTA_RESULT, DELTA_SPAN, DELTA_STATES
 from longstride.trainer.model.part import Part
 from longstride.trainer.model.weight import Activation, Weight
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class GatedDeltaNet(Part):
-    mixes_tokens = False  # It trades for heads along `context` itself, and keeps its state in `context.recurrent`.
+    mixes_tokens = False  # It does its own all-to-all along `context`, and has a cache in `context.recurrent`.
 
     @property
     def config(self) -> DeltaNetConfig:
@@ -81,7 +81,7 @@ class GatedDeltaNet(Part):
         taps = [block.weight(f"{name}_conv").reshape(d.conv_size, heads, -1) for name in "qkv"]
         if block.context.has_whole_rows:
             y = self._mix(block, inputs, taps)
-        else:  # Each device trades its part of the rows for whole rows of some heads.
+        else:  # An all-to-all swaps each device's piece of the rows for whole rows of some heads.
             devices, own = sharding.size("context"), jax.lax.axis_index("context")
             inputs = [sharding.exchange(each, "context", split=2, join=1) for each in inputs]
             taps = [each.reshape(d.conv_size, devices, heads // devices, -1)[:, own] for each in taps]
@@ -126,7 +126,7 @@ class GatedDeltaNet(Part):
         return delta_rule.chunked(block.spec.precision, tokens, starts)
 
     def _rule_flops(self) -> int:
-        """Three matmuls with the state, and those within a chunk, of which the causal mask hides half."""
+        """A token's FLOPs: three matmuls with the state, and those within a chunk, half of which are masked."""
         d = self.config
         within = 2 * d.key_heads * d.key_head_dim + d.value_heads * (d.key_head_dim + 2 * d.value_head_dim)
         return 6 * d.value_heads * d.key_head_dim * d.value_head_dim + DELTA_CHUNK * within

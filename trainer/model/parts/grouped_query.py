@@ -1,4 +1,4 @@
-"""Grouped-query attention with RoPE, and optionally biases, QK-norm, a window, sinks and a gate."""
+"""Grouped-query attention (GQA) with RoPE, and optionally biases, QK-norm, a sliding window, sinks and a gate."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class GroupedQueryAttention(Part):
-    mixes_tokens = False  # Other than through `block.attend`.
+    mixes_tokens = False  # It mixes them only through `block.attend`.
 
     def weights(self) -> dict[str, Weight]:
         m = self.model
@@ -46,7 +46,7 @@ class GroupedQueryAttention(Part):
         return super().flops(seq_len) + self.score_flops(seq_len)
 
     def logit_shares(self) -> dict[str, list[float]]:
-        """A key that several heads share stays as it is. QK-norm would undo any factor."""
+        """A key that several heads share is not scaled. With QK-norm nothing is, since the norm would undo it."""
         m = self.model
         shares = {} if m.qk_norm else {"q": 0.5, "k": 0.5} if m.kv_heads == m.heads else {"q": 1.0}
         return {name + end: [shares[name]] * m.head_dim for name in shares for end in ("", "_bias")[: 1 + m.qkv_bias]}

@@ -1,11 +1,11 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V3. Every head's keys and values come from one narrow latent.
 
-RoPE turns only a head's last `rope_dim` features, and there all the heads share one key.
+RoPE rotates only a head's last `rope_dim` features, and there all the heads share one key.
 """
 
 from typing import TYPE_CHECKING
 
-from longstride.trainer.config.model import LatentConfig
+from longstride.trainer.config.parts import LatentConfig
 from longstride.trainer.kernels.kept import ATTENDED
 from longstride.trainer.model.part import Part
 from longstride.trainer.model.weight import Activation, Weight
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LatentAttention(Part):
-    mixes_tokens = False  # Other than through `block.attend`.
+    mixes_tokens = False  # It mixes them only through `block.attend`.
 
     def weights(self) -> dict[str, Weight]:
         """A matrix that reads a latent calls that axis `dim`, so that `mesh.fsdp` splits it."""
@@ -81,5 +81,5 @@ class LatentAttention(Part):
 
     @property
     def _plain(self) -> int:
-        """The features of a query or key that RoPE does not turn."""
+        """How many features of a query or key RoPE does not rotate."""
         return self.model.head_dim - self.model.rotary_dim

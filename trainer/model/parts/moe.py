@@ -1,11 +1,11 @@
-"""A mixture of experts: each token goes through the few gated MLPs that a router chooses for it."""
+"""A mixture of experts (MoE): each token goes through the few gated MLPs that a router chooses for it."""
 
 from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from longstride.data.base.errors import InputError
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.model.part import Part
 from longstride.trainer.model.parts.swiglu import SwiGlu
 from longstride.trainer.model.weight import Activation, Weight

@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm, the default norm."""
 
 from typing import TYPE_CHECKING
 
