@@ -1,4 +1,4 @@
-# The conditions of docs/runbook.md. Add this file to `rule_files`, or its groups to a PrometheusRule.
+# The alerts that docs/guides/monitoring.md explains. Add this file to `rule_files`, or its groups to a PrometheusRule.
 # `promtool test rules prometheus-rules-test.yaml` tests it.
 groups:
   - name: longstride

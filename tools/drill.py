@@ -1,4 +1,8 @@
-"""Kills a job, restores it from each tier in new processes, and compares the result with an unbroken run."""
+"""The drill: kills a job, restores it from each tier in new processes, and compares the result with an unbroken run.
+
+It works in a new folder `drill-ID`, and in one of the same name inside the archive. It removes both, also after Ctrl-C
+or SIGTERM, but leaves the first if a comparison fails.
+"""
 
 import contextlib
 import json
@@ -45,7 +49,7 @@ class Tolerance:
 
 
 LOOSE = Tolerance(rtol=1e-2, atol=1e-3)
-"""For GPU kernels that add in another order on every run."""
+"""The default for GPU kernels that add in a different order on every run. It is a guess, untried on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class _Drill:
         killed = self._train_and_kill()
         copies = self._leave_only_the_first_checkpoint()
 
-        log.info("3/4: restoring from the working store")
+        log.info("3/4: restoring from the run folder")
         working = self._recover(Recovery("working"), self._cluster, copies["working"], tolerance)
 
         cluster = with_spare(self._cluster)
@@ -156,8 +160,11 @@ class _Drill:
         return Report(start["processes"], self._step, 2 * self._step, killed, tolerance, [working, archived, *local])
 
     def _recover_locally(self, tolerance: Tolerance) -> Recovery:
-        """The job fails once its step is saved locally, since something is in the way of its save to the run folder.
-        The last host's copies go to a place where it will not look again, so it needs its peers'."""
+        """Restore from the local tier, with the last host's copies lost.
+
+        A blocked path makes the save to the run folder fail, so the job leaves only a local checkpoint. The last host
+        writes its copies where it will not look again, so it must fetch them from its peers.
+        """
         log.info("And from the local tier, with the last host's copies lost")
         shutil.rmtree(self._victim)
         (blocked := self._victim / CHECKPOINTS_FOLDER / str(self._step) / "in-the-way").mkdir(parents=True)
@@ -181,7 +188,7 @@ class _Drill:
         stop_at: int | None = None,
         flags: Mapping[str, list[str]] | None = None,
     ) -> Attempt:
-        """Each leg has only the tier that it tries. `flags` are by host."""
+        """Start one job of the drill, with only the tier that this leg tests. `flags` has extra flags for each host."""
         cluster, is_archived = cluster or self._cluster, leg in ("victim", "archive")
         path = _set("checkpoint.archive.path", self._archive) if is_archived else "checkpoint.archive.path=null"
         local = ["checkpoint.every=never", f"checkpoint.local.every={self._step} steps"]
@@ -258,7 +265,7 @@ class _Drill:
 
 
 def compare_metrics(ours: Sequence[Record], control: Sequence[Record], tolerance: Tolerance) -> list[Check]:
-    """Batches must be the same whatever the tolerance."""
+    """Compare the batches and the losses. The tolerance applies only to the losses."""
     steps, wanted = [record["step"] for record in ours], [record["step"] for record in control]
     if steps != wanted:
         return [Check("steps", False, f"the run logged steps {steps}, and the control {wanted}")]
@@ -282,7 +289,7 @@ def with_spare(cluster: Cluster) -> Cluster:
 
 @contextlib.contextmanager
 def _own_archive(config: Config, scratch: Path, keep: bool) -> Iterator[Folder]:
-    """A new folder in the configured archive, so that the real store is tried. With none, one in the scratch folder."""
+    """The drill's archive: a new folder inside the configured archive, or in the scratch folder if there is none."""
     settings = config.checkpoint.archive
     if settings.path is None:
         yield Folder(str(scratch / "archive"))

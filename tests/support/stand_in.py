@@ -14,7 +14,7 @@ from pathlib import Path
 
 from longstride.data.base import durable
 from longstride.data.base.errors import LongstrideError
-from longstride.tools.launch.standby import stand_by
+from longstride.tools.launch import standby
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
 from longstride.trainer.distributed.rank_info import find_rank_info
@@ -75,7 +75,8 @@ def train(config, flags, tracker):
 
 
 def main():
-    stand_by(prepare=lambda config: None)
+    standby.warm_up = lambda config: None
+    standby.stand_by()
     faults.install()
     config = load_config(sys.argv[2], [word for word in sys.argv[3:] if not word.startswith("--")])
     tracker, outcome = PhaseTracker(config), "error"

@@ -1,4 +1,4 @@
-"""`longstride doctor`."""
+"""`longstride doctor`: tests a cluster and its storage, in this process or on the hosts that the options name."""
 
 import contextlib
 import os
@@ -25,15 +25,18 @@ _MAX_SECONDS = 600
 def doctor(
     source: ConfigArgument,
     overrides: OverridesArgument = None,
-    seconds: Annotated[float, typer.Option(metavar="N", help="How long each test of reading may go on.")] = 30,
-    quick: Annotated[bool, typer.Option("--quick", help="Check the hosts, and leave out the storage test.")] = False,
+    seconds: Annotated[float, typer.Option(metavar="N", help="Seconds for each read test, at most 600.")] = 30,
+    quick: Annotated[bool, typer.Option("--quick", help="Check only the hosts and their mounts.")] = False,
     as_json: JsonOption = False,
     dispatched: Annotated[str | None, typer.Option("--visit", hidden=True)] = None,
     report_file: HandBackOption = None,
     *,
     options: LaunchOptions,
 ) -> None:
-    """Test a cluster and its storage against the run's plan, before paying for the run."""
+    """Test a cluster and its storage against the run's plan, before paying for the run.
+
+    Exits 1 if a check fails. The JSON has `passed` and `checks`, each with its name, status, detail and figures.
+    """
     from longstride.tools.doctor.on_cluster import examine_cluster
     from longstride.tools.launch.backends.handover import take_over
     from longstride.tools.launch.backends.kubernetes.submit import run_once

@@ -1,4 +1,4 @@
-"""`longstride drill`."""
+"""`longstride drill`: runs the drill of `tools/drill.py`, and prints its table."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,16 +21,23 @@ def drill(
     overrides: OverridesArgument = None,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps before the checkpoint, and after it.")] = 5,
     rtol: Annotated[
-        float | None, typer.Option(min=0, help="Relative tolerance. By default exact, if it can be.")
+        float | None,
+        typer.Option(min=0, help="Relative tolerance: by default 0, or 0.01 on GPUs without xla.deterministic."),
     ] = None,
-    atol: Annotated[float | None, typer.Option(min=0, help="Absolute tolerance.")] = None,
-    scratch: Annotated[Path | None, typer.Option(metavar="DIR", help="Work in here, not beside run.dir.")] = None,
+    atol: Annotated[
+        float | None, typer.Option(min=0, help="Absolute tolerance: by default 0, or 0.001 likewise.")
+    ] = None,
+    scratch: Annotated[Path | None, typer.Option(metavar="DIR", help="Work in DIR, not beside run.dir.")] = None,
     keep: Annotated[bool, typer.Option("--keep", help="Keep the drill's runs, logs and archive.")] = False,
     as_json: JsonOption = False,
     *,
     options: LaunchOptions,
 ) -> None:
-    """Kill a scratch run, restore it from each tier, and check it against an unbroken one."""
+    """Kill a scratch run, restore it from each tier, and check it against an unbroken one.
+
+    Exits 1 if they differ. The drill needs room for four checkpoints beside run.dir and two in the archive, and never
+    opens your own run. One CPU compares the checkpoints, so use a smaller model on a very large cluster.
+    """
     from longstride.tools import drill as drills
     from longstride.tools.launch.backends.handover import take_over
     from longstride.tools.launch.backends.kubernetes.submit import run_once

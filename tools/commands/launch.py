@@ -1,4 +1,4 @@
-"""`longstride launch`."""
+"""`longstride launch`: runs the supervisor here, or submits a Slurm or Kubernetes job that runs it."""
 
 import sys
 from pathlib import Path
@@ -26,7 +26,10 @@ def launch(
     *,
     options: LaunchOptions,
 ) -> None:
-    """Train on several processes, and keep the run alive: on this machine, over ssh, Slurm or Kubernetes."""
+    """Train on several processes, and keep the run alive: on this machine, over ssh, Slurm or Kubernetes.
+
+    It takes train's overrides and flags. --rewind takes effect once, however often the job restarts or is requeued.
+    """
     from longstride.tools.launch.backends.handover import hand_over, take_over
     from longstride.tools.launch.backends.kubernetes import submit as kubernetes
     from longstride.tools.launch.backends.slurm import commands as slurm

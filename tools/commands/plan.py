@@ -1,4 +1,4 @@
-"""`longstride plan`."""
+"""`longstride plan`: prints a run's plan, or with `--suggest` the fastest layouts for its cluster."""
 
 from dataclasses import asdict
 from itertools import islice
@@ -34,9 +34,9 @@ def plan(
         Path | None,
         typer.Option(metavar="RUN", help="Take measured figures from this run folder, not from the config's own."),
     ] = None,
-    ignore_measured: Annotated[bool, typer.Option("--ignore-measured", help="Go by the config alone.")] = False,
+    ignore_measured: Annotated[bool, typer.Option("--ignore-measured", help="Use no measurements.")] = False,
     compiled: Annotated[
-        bool, typer.Option("--compile", help="Estimate the pace from the compiled step, as `longstride compile` does.")
+        bool, typer.Option("--compile", help="Estimate the speed from the compiled step. Needs the extra `compile`.")
     ] = False,
     suggest: Annotated[
         bool, typer.Option("--suggest", help="Rank the meshes and microbatches that fit, and print their overrides.")
@@ -45,11 +45,14 @@ def plan(
         int, typer.Option(min=0, metavar="N", help="Compile the best N suggestions, if `compile` is installed.")
     ] = 3,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plot waste against save interval, as .png, .svg or .pdf.")
+        Path | None, typer.Option(metavar="FILE", help="Plot lost time against the save interval (.png, .svg or .pdf).")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Work out a run's compute, memory, storage, save interval and cost. Needs no devices and no corpus."""
+    """Work out a run's compute, memory, storage, save interval and cost. Needs no devices and no corpus.
+
+    Warnings do not change the exit code. The JSON is in bytes, seconds and dollars.
+    """
     from longstride.tools.planner.inputs import Inputs
     from longstride.tools.planner.measured import read_measurements
     from longstride.tools.planner.plan import make_plan

@@ -1,4 +1,4 @@
-"""`longstride status`."""
+"""`longstride status`: prints the state of one or more runs as tables, JSON or Prometheus metrics."""
 
 import os
 import statistics
@@ -17,10 +17,10 @@ from longstride.tools.console import JsonOption, RunArgument, app, print_json, p
 @app.command()
 def status(
     run: RunArgument,
-    more: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Further runs: a line each.")] = None,
+    more: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="More runs, one line each.")] = None,
     as_json: JsonOption = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it again and again, until Ctrl-C.")] = False,
-    every: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="With --watch.")] = 5,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh the display until Ctrl-C.")] = False,
+    every: Annotated[float, typer.Option(min=0.1, max=86400, metavar="SECONDS", help="Interval of --watch.")] = 5,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics in Prometheus' format.")] = False,
 ) -> None:
     """Show a run's progress, its newest checkpoints, and where its time went."""

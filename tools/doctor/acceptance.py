@@ -1,4 +1,4 @@
-"""The storage acceptance test: the run's own code against the targets of its plan."""
+"""The doctor's storage checks. They time the run's own loader and checkpointer against the targets of its plan."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ from longstride.trainer.parallel.prefetch import local_rows
 
 
 class Acceptance:
-    """It follows the checks of the hosts, and takes their findings from the checklist."""
+    """Runs after the checks of the hosts, whose findings it reads from the checklist."""
 
     def __init__(self, config: Config, request: DoctorRequest, peers: Peers, checklist: Checklist) -> None:
         self._config, self._request, self._peers, self._checklist = config, request, peers, checklist
@@ -57,9 +57,9 @@ class Acceptance:
 
     @cached_property
     def _plan(self) -> Plan:
-        """For the devices as they were found, and at the run's own pace if it has trained before."""
+        """The plan for the devices that were found, at the run's measured speed if it has trained before."""
         earlier = self._peers.from_leader(
-            "reading the run's pace", lambda: (run := read_run(self._run_dir)) and run.model_dump()
+            "reading the run's speed", lambda: (run := read_run(self._run_dir)) and run.model_dump()
         )
         measurements = {"doctor": self._figures()} | ({"run": Figures(**earlier)} if earlier else {})
         workload = describe_workload(self._config, self._catalog.sources if self._catalog else {}, Inputs())
@@ -83,7 +83,7 @@ class Acceptance:
         return Finding("corpus", "ok", f"{format_count(tokens)} tokens in {shards:,} shards.")
 
     def _check_fit(self) -> Finding:
-        """The memory of a step is an estimate, so only a state and gradients that cannot fit are a failure."""
+        """Fails on memory only if the state and gradients cannot fit, since the rest of a step is an estimate."""
         shapes, found = self._plan.workload.shapes, self._figures()
         sizes = self._config.mesh.sizes(found.devices)
         generation = gpu.generation if (gpu := find_gpu(found.device_kind)) else None
@@ -141,7 +141,7 @@ class Acceptance:
 
     @contextlib.contextmanager
     def _cold_loader(self, catalog: Catalog) -> Iterator[OpenLoader]:
-        """Its cache is a new folder inside the real one, which stays as it is."""
+        """Opens loaders with an empty cache, which is a new folder inside the real cache."""
         data = self._config.data
         with contextlib.ExitStack() as cleanup:
             if data.cache.dir:

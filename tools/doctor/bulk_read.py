@@ -90,7 +90,7 @@ def _extents(catalog: Catalog, files: Files) -> list[Extent]:
 
 
 def _read_for(extents: list[Extent], files: Files, connections: int, seconds: float) -> Record:
-    """A read that is still open well after the time is up is left behind, and does not count."""
+    """Read until the time is up. A request that is still open after twice that time is abandoned."""
     started, errors = time.monotonic(), list[Exception]()
 
     def read(part: list[Extent]) -> None:
@@ -112,7 +112,7 @@ def _read_for(extents: list[Extent], files: Files, connections: int, seconds: fl
 
 
 def _requests(extents: list[Extent], until: float, quick: float) -> Iterator[tuple[Extent, int, int]]:
-    """Requests grow while they are answered quickly: a fast store needs large ones, and a slow one must end in time."""
+    """Requests grow while answers come quickly: a fast store needs large ones, and a slow one must finish in time."""
     size = _SMALLEST_READ
     for extent in extents:
         start = extent.start

@@ -1,4 +1,7 @@
-"""Times the save and the restore of a checkpoint of the real size."""
+"""Times the save and the restore of a checkpoint of the real size.
+
+No training step runs, so the measured stall is only the time for which a save blocks.
+"""
 
 import time
 from pathlib import Path
@@ -98,5 +101,5 @@ def check_restore(peers: Peers, config: Config, mesh: Mesh, folder: Path) -> Fin
 
 
 def _settings(config: Config) -> CheckpointConfig:
-    """With no archive: the test's checkpoints must not reach the real one."""
+    """Settings without an archive, since the test's checkpoints must not reach the real one."""
     return CheckpointConfig(deadline=config.checkpoint.deadline)

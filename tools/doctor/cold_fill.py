@@ -60,7 +60,7 @@ class Consumer:
 def check_cold_fill(
     peers: Peers, open_loader: OpenLoader, recipe: Recipe, catalog: Catalog, plan: Plan, limit: float, seconds: float
 ) -> Finding:
-    """Read what the run would in about `seconds`, as fast as it comes. A host has `limit` seconds to get ready."""
+    """Time the reading of about `seconds` of training data. Each rank must have a batch within `limit` seconds."""
     steps = min(max(math.ceil(seconds / plan.timing.step_seconds), _STEPS[0]), _STEPS[-1])
 
     def measure() -> Record:
@@ -78,7 +78,7 @@ def check_cold_fill(
 
 @contextlib.contextmanager
 def reading_meanwhile(peers: Peers, open_loader: OpenLoader, plan: Plan) -> Iterator[None]:
-    """Keep reading batches at the run's pace."""
+    """During the block, keep reading batches as fast as the run would."""
     consumers: list[Consumer] = []
     try:
         peers.together("starting to read", lambda: consumers.append(Consumer(open_loader(), plan.timing.step_seconds)))

@@ -1,4 +1,4 @@
-"""Counts the devices, and tests a matrix product on each and an all-reduce over all."""
+"""Counts the devices, and tests a matmul on each and an all-reduce over all."""
 
 import statistics
 import time
@@ -24,9 +24,9 @@ from longstride.trainer.parallel.gpu_specs import peak_flops
 from longstride.trainer.parallel.setup import gpu_memory_fraction
 
 SLOW_SHARE = 0.8
-"""Of the median rate. Every step waits for the slowest device."""
+"""A GPU below this share of the median FLOP/s fails, since every step waits for the slowest device."""
 LOW_SHARE = 0.4
-"""Of the data sheet's rate."""
+"""A median below this share of the data sheet's FLOP/s gets a warning."""
 _ROUNDS = 3
 
 
@@ -136,7 +136,7 @@ def add_up(part: jax.Array) -> jax.Array:
 
 
 def _multiply_on_each(dtype: str) -> list[Record]:
-    """Small whole numbers make the product exact in any precision, so Freivalds' test needs no tolerance."""
+    """Small whole numbers make the matmul exact in any precision, so Freivalds' test needs no tolerance."""
     size, repeats = (512, 4) if _on_cpu() else (4096, 200)
     random = np.random.default_rng(0)
     left, right = random.integers(-4, 5, (2, size, size), np.int8)
@@ -152,7 +152,7 @@ def _multiply_on_each(dtype: str) -> list[Record]:
 
 
 def _best_time(compute: Callable[[], jax.Array], repeats: int) -> tuple[float, Any]:
-    """The seconds of one call, in the best of a few rounds after one that compiles; and the last result."""
+    """Returns the seconds of one call in the fastest of a few rounds after a warm-up, and the last result."""
     result, times = compute().block_until_ready(), []
     for _ in range(_ROUNDS):
         start = time.perf_counter()

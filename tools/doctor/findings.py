@@ -13,11 +13,11 @@ class DoctorRequest:
     """One run of the doctor."""
 
     seconds: float
-    """How long each test of reading goes on."""
+    """How long each read test may take."""
     quick: bool
-    """Check the hosts, and leave out the storage test."""
+    """Whether to check only the hosts, and skip the storage checks."""
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    """The same on all ranks. Its scratch folders are named after it."""
+    """An id that all ranks share. The scratch folders are named after it."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Finding:
 def verdict(
     name: str, summary: str, *, failures: list[str], warnings: list[str] | None = None, **figures: Any
 ) -> Finding:
-    """The summary, and then the first few things that are wrong. `figures` has them all."""
+    """A finding that shows the summary and the first few problems. `figures` has every rank's numbers."""
     status: Status = "failed" if failures else "warning" if warnings else "ok"
     problems = failures + (warnings or [])
     more = [f"And {len(problems) - _MAX_NAMED:,} more."] if len(problems) > _MAX_NAMED else []

@@ -14,7 +14,7 @@ _SHOWN_PACKAGES = ("longstride", "jax", "jaxlib", "orbax-checkpoint", "grain")
 
 
 def report_versions(peers: Peers) -> Finding:
-    """Ranks whose versions differ cannot join, so those that did have the same."""
+    """List this rank's versions. All ranks have the same, or they could not have joined the job."""
     versions = {"Python": platform.python_version()} | {name: metadata.version(name) for name in _SHOWN_PACKAGES}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     return Finding("versions", "ok", listed + (f", on all {peers.size:,} ranks" if peers.size > 1 else ""), versions)

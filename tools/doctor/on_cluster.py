@@ -13,7 +13,7 @@ from longstride.tools.launch.options import LaunchOptions
 from longstride.trainer.config import Config
 
 _CLEANUP_SECONDS = 30.0
-"""After Ctrl-C, only the ranks can clear their hosts' own disks."""
+"""How long the ranks get to clean up after Ctrl-C. Only they can clear their hosts' own disks."""
 
 
 def examine_cluster(config: Config, request: DoctorRequest, options: LaunchOptions) -> list[Finding]:

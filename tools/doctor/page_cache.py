@@ -1,4 +1,4 @@
-"""Empties the page cache, so that a timed read measures the store."""
+"""Empties the hosts' page caches, so that a timed read measures the store. The store's own cache may still answer."""
 
 import os
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def forget(paths: Iterable[str | Path]) -> None:
-    """Ask this host to drop its copies of these files. macOS has no way to."""
+    """Ask this host to drop its cached copies of these files. On macOS this does nothing."""
     if not hasattr(os, "posix_fadvise"):
         return
     for path in paths:

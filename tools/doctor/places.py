@@ -154,7 +154,7 @@ def _cache_needed(plan: Plan) -> float:
 
 
 def _room_for_cache(folder: Path, needed: float) -> int:
-    """What a cache already holds is room too. It is counted only where that matters, since it may be many files."""
+    """The free space, plus what the cache holds. Listing a cache is slow, so that is done only if space is short."""
     free = _free(folder)
     if free >= needed:
         return free

@@ -1,4 +1,4 @@
-"""The folders that the doctor works in. Each has a name that is new, so removing it removes nothing else."""
+"""The doctor's scratch folders, `.doctor-ID`. Each has a new name, so removing it removes nothing else."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from longstride.data.base.errors import FaultError
 log = logging.getLogger(__name__)
 PREFIX = ".doctor-"
 _REMOVALS = 5
-"""A loader that has just been closed may still add an entry to its cache while that is being removed."""
+"""How often removal is tried. A loader that has just been closed may still add an entry to its cache."""
 
 
 def scratch_path(parent: Path, doctor_id: str) -> Path:
@@ -20,7 +20,7 @@ def scratch_path(parent: Path, doctor_id: str) -> Path:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path, doctor_id: str) -> Iterator[Path]:
-    """Afterwards the folder is gone, and so are those above it that were made for it and are still empty."""
+    """Make a scratch folder for the block. Afterwards remove it, and any empty parents that were made for it."""
     folder, made = scratch_path(parent, doctor_id), [above for above in (parent, *parent.parents) if not above.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
-"""Runs on each host: starts the host's ranks and their standbys, watches them, and reports to the supervisor.
+"""The agent, which runs on each host. It starts the host's ranks and standbys, and reports on them to the supervisor.
 
-It ends them when the supervisor's pipe closes or falls silent, and the kernel ends them if it dies itself.
+It kills them when the supervisor's pipe closes or falls silent, and on Linux the kernel kills them if the agent dies.
 It starts no thread, and imports nothing heavy.
 """
 
@@ -38,7 +38,7 @@ class Agent:
         self._orders: wire.Orders | None = None
         self._workers: list[Worker] = []
         self._standbys: dict[int, Worker] = {}
-        """By the place among the host's ranks that each is bound for."""
+        """Keyed by the index, among this host's ranks, of the rank that each will become."""
         self._heard = self._spoke = time.monotonic()
         self._complained = self._has_stepped = False
 
@@ -81,7 +81,7 @@ class Agent:
         logs, config = Path(orders.logs), self._scratch / "config.yaml"
         if not _appears(logs, orders.heartbeat_timeout / 2):
             raise OSError(f"it cannot see {logs}, which must be on storage that all hosts share")
-        if not self._has_stepped:  # What the last attempt was given may be why it failed.
+        if not self._has_stepped:  # The kept list of shards may be why the last attempt failed.
             for path in self._scratch.glob(f"*{KEPT_SUFFIX}"):
                 path.unlink()
         self._complained = self._has_stepped = False
@@ -126,7 +126,7 @@ class Agent:
             worker.refresh()
             if worker.has_stepped() and not self._has_stepped:
                 self._has_stepped = True
-                self._start_standbys(orders)  # Any earlier, their imports would compete with the start itself.
+                self._start_standbys(orders)  # Earlier, their imports would slow the job's own start.
             while worker.rank == 0 and (text := worker.new_output()):
                 _say(wire.Output(text))
             if has_exited:
@@ -151,7 +151,7 @@ class Agent:
             deadline = time.monotonic() + _STACKS_SECONDS
             while time.monotonic() < deadline and not all(worker.has_shown_stacks() for worker in self._workers):
                 time.sleep(0.02)
-        # Before it has a handler the request for stacks ends a process, and on rare occasions showing them crashes it.
+        # These exits are our doing: the signal for stacks kills a rank that has no handler yet, and may crash one.
         ours = [worker.process.poll() in (None, -STACKS_SIGNAL, -signal.SIGSEGV) for worker in self._workers]
         for worker in self._workers:
             worker.kill()

@@ -22,14 +22,14 @@ class AgentPool:
         self._groups: list[AgentGroup] = []
         self._orders: wire.Orders | None = None
         self.greetings: dict[str, wire.Ready] = {}
-        """The last one of each host."""
+        """The latest greeting from each host."""
 
     @property
     def domains(self) -> dict[str, str]:
         return {host: greeting.domain for host, greeting in self.greetings.items() if greeting.domain}
 
     def take(self, ranks: Mapping[str, range], spares: Collection[str], logs: Path) -> list[Link]:
-        """A link to each host. Every agent will greet, even one that has done so before."""
+        """Return a link to each host. Every agent sends a new greeting, even one that has greeted before."""
         self.tend()
         for host in self._idle.keys() - {*ranks, *spares}:
             self.give_back(self._idle.pop(host), keep=False)
@@ -48,12 +48,12 @@ class AgentPool:
             self._retired.append(link)
 
     def warm(self, spares: Sequence[str], orders: wire.Orders | None, logs: Path) -> None:
-        """Start agents, and with orders standbys too. A host that cannot be reached is tried in the next attempt."""
+        """Start agents on the spares, and standbys too if there are `orders`. A failure here is not an error."""
         self._orders = orders
         self._connect(dict.fromkeys(self._backend.still_allocated(spares), range(1)), "spare", logs)
 
     def tend(self) -> None:
-        """Call it more often than `heartbeat_timeout`, or the idle agents leave."""
+        """Ping the idle agents. Call it more often than `heartbeat_timeout`, or they exit."""
         absent = self.admit() if self._idle else {}
         for link in list(self._idle.values()):
             messages = link.inbox.read() if link.inbox and _is_readable(link.inbox) else []

@@ -1,4 +1,4 @@
-"""Runs one longstride command once on all hosts. When any rank fails it ends them all, and says why."""
+"""An attempt: one start of a longstride command on all hosts. When any rank fails, it ends them all and says why."""
 
 import contextlib
 import os
@@ -52,7 +52,7 @@ class Attempt:
         self._started = self.is_stopping = self._aborted = False
         self._pinged, self._warmed = 0.0, set[str]()
         self.spares = cluster.spares
-        """They get agents and standbys once the job is stepping. More may be added."""
+        """The spares get agents and standbys once the job has taken a step. The caller may change this list."""
         self._verdict: AttemptVerdict | None = None
         allow_many_sockets()
         logs.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ class Attempt:
 
     @property
     def processes_per_host(self) -> int | None:
-        """If the cluster leaves it to the GPUs, None until a host has greeted."""
+        """None while the number depends on the hosts' GPUs and no host has reported them yet."""
         if self._cluster.processes_per_host or not (greetings := self._connections.greetings):
             return self._cluster.processes_per_host
         return processes_for_gpus(self._cluster.environment, greetings, self._config.launch.devices_per_process)

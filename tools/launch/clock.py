@@ -1,4 +1,7 @@
-"""The clock by which the supervisor judges silence. It stands still while the silence may not be the hosts' fault."""
+"""The clock by which the supervisor times a host's silence.
+
+It stops while the supervisor is suspended or shared storage does not answer, so that no host is blamed for that.
+"""
 
 import contextlib
 import logging
@@ -28,11 +31,11 @@ class SupervisorClock:
 
     @property
     def recent_pause(self) -> str | None:
-        """A pause that was long enough to make a sound host miss a deadline, if one has only just ended."""
+        """The cause of a pause that has just ended, if it was long enough to make a healthy host miss a deadline."""
         return self._pause if self.seconds <= self._excused_until else None
 
     def tick(self) -> None:
-        """Call it several times a second."""
+        """Advance the clock. Call it several times a second."""
         now, config = time.monotonic(), self._config
         elapsed, self._ticked = now - self._ticked, now
         if elapsed > _SHORTEST_PAUSE:

@@ -25,7 +25,7 @@ _FORWARDED = ("JAX_", "XLA_", "NCCL_")
 class Cluster:
     backend: Backend
     hosts: tuple[str, ...]
-    """These and the spares start as the back end's, and change when a host is replaced."""
+    """`hosts` and `spares` start as the back end's, and change when a host is replaced."""
     spares: tuple[str, ...]
     processes_per_host: int | None
     """None until the hosts have told how many GPUs they have."""

@@ -19,7 +19,7 @@ class Connections:
         self._agents, self._config, self._selector = agents, config, selectors.DefaultSelector()
         self.taken = agents.take(ranks, spares, logs)
         self.links = list(self.taken)
-        """Those that have ranks left, or have yet to start them."""
+        """The links whose ranks are still running, or have yet to start."""
         self.greetings: list[wire.Ready] = []
         self.clock = SupervisorClock(logs, config)
 

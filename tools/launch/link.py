@@ -16,9 +16,9 @@ class Link:
         self.host, self.running = host, set[int]()
         self.greeting: wire.Ready | None = None
         self.has_answered = False
-        """It has run ranks or stood by, so its greeting need not wait for a login or a scheduler."""
+        """Whether the agent is already running, so that its next greeting need not wait for a login or a scheduler."""
         self.heard = 0.0
-        """By the supervisor's clock."""
+        """When the agent last sent a message, by the supervisor's clock."""
         self.inbox: wire.Inbox | None = None
         """None until the agent is connected."""
         self._outbox: IO[bytes] | socket.socket | None = None
@@ -29,7 +29,7 @@ class Link:
         self.inbox, self._outbox = wire.Inbox(incoming), outgoing
 
     def send(self, *messages: wire.ToAgent) -> None:
-        """Never blocks: what a frozen host does not take goes out with a later message."""
+        """Send without blocking. Bytes that a frozen host does not accept go out with a later message."""
         if self._outbox is not None:
             self._unsent += b"".join(map(wire.encode, messages))
             with contextlib.suppress(OSError):
@@ -41,12 +41,12 @@ class Link:
             self._outbox.close()
 
     def reap(self, patience: float) -> str:
-        """After `hang_up`: the last thing that the connection or the agent complained of."""
+        """After `hang_up`, wait for the agent to end. Returns the last error line from it or its connection."""
         return ""
 
 
 class ProcessLink(Link):
-    """Through the input and output of a process: the agent itself, or ssh."""
+    """A link through the input and output of a process, which is the agent itself or ssh."""
 
     def __init__(self, host: str, command: Sequence[str], log: Path) -> None:
         super().__init__(host)

@@ -1,4 +1,4 @@
-"""`RUN/logs`: a folder for each attempt, and the lock that keeps a second supervisor out."""
+"""Manages `RUN/logs`, which has a folder for each attempt and the lock that keeps a second supervisor out."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ def make_logs(run_dir: Path) -> Path:
 
 
 def free_a_full_disk(run_dir: Path) -> None:
-    """A dead job's scratch may have filled the disk, and then no attempt could get as far as removing it."""
+    """If the disk is full, remove a dead job's scratch files. No attempt could get far enough to remove them."""
     try:
         with tempfile.TemporaryFile(dir=run_dir, buffering=0) as probe:
             probe.write(b"\0")
@@ -45,7 +45,7 @@ def last_attempt(logs: Path) -> int:
 
 
 def last_hosts(logs: Path) -> list[str]:
-    """In the order of their ranks, in the last attempt that got as far as starting them."""
+    """The hosts of the last attempt that started its ranks, in the order of those ranks."""
     ranks = next((read_record(path) for path in sorted(logs.glob(f"{_ATTEMPT}*/ranks.json"))[-1:]), None) or {}
     return list(dict.fromkeys(rank["host"] for rank in ranks.get("ranks", ())))
 

@@ -1,4 +1,4 @@
-"""Where a job's processes run: the options that `launch`, `drill` and `doctor` share."""
+"""The options that say where a job's processes run. `launch`, `drill`, `doctor` and other commands share them."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from typer import Option
 from longstride.data.base.errors import InputError
 
 MAX_PROCESSES = 256
-"""On one machine."""
+"""The most processes that one machine may run."""
 _WAYS = ("hosts", "slurm", "in_allocation", "kubernetes", "in_pods")
 _FOR_PODS = ("image", "volume", "namespace", "label", "node_selector", "toleration", "resource", "secret", "pod")
 _ONLY_WITH = {
@@ -32,56 +32,98 @@ Texts = list[str] | None
 @dataclass(frozen=True)
 class LaunchOptions:
     processes: Annotated[
-        int | None, Option(min=1, metavar="N", help="Processes on this machine, or in all if there are hosts.")
+        int | None, Option(min=1, metavar="N", help="Processes on this machine, or the total over all hosts.")
     ] = None
     devices_per_process: Annotated[
-        int | None, Option(min=1, max=2048, metavar="N", help="GPUs that each must find, or CPU devices to simulate.")
+        int | None, Option(min=1, max=2048, metavar="N", help="GPUs for each process, or CPU devices to simulate.")
     ] = None
     hosts: Annotated[
-        str | None, Option(metavar="LIST", help="Start over ssh on these: a,b or node[01-64] or @FILE.")
+        str | None,
+        Option(
+            metavar="LIST",
+            help="Hosts to reach over ssh, with no password: a,b or user@node[01-64] or ssh://a:2222, "
+            "or @FILE with one a line.",
+        ),
     ] = None
-    spares: Annotated[str | None, Option(metavar="LIST", help="Hosts that replace those that keep failing.")] = None
+    spares: Annotated[str | None, Option(metavar="LIST", help="Hot spares to reach over ssh, listed like --hosts.")] = (
+        None
+    )
     processes_per_host: Annotated[
         int | None,
-        Option(min=1, max=MAX_PROCESSES, metavar="N", help="By default one for each GPU."),
+        Option(min=1, max=MAX_PROCESSES, metavar="N", help="Processes on each host. By default one for each GPU."),
     ] = None
     ssh: Annotated[str | None, Option(metavar="COMMAND", help="The ssh command, like 'ssh -p 2222 -i key'.")] = None
     python: Annotated[
-        str | None, Option(metavar="PATH", help="Python on the hosts, if it is not where this one is.")
+        str | None,
+        Option(
+            metavar="PATH",
+            help="Python on the hosts, or a wrapper. By default this one's path, or python3 in a container.",
+        ),
     ] = None
     env: Annotated[
-        list[str] | None, Option(metavar="NAME[=VALUE]", help="A variable for the processes. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="NAME[=VALUE]",
+            help="An environment variable for the ranks. Over ssh only these, JAX_*, XLA_* and NCCL_* are passed on. "
+            "For a secret give only NAME, since ps shows what you type. Repeatable.",
+        ),
     ] = None
     slurm: Annotated[bool, Option("--slurm", help="Ask Slurm for the hosts.")] = False
-    nodes: Annotated[int | None, Option(min=1, metavar="N", help="Nodes that work.")] = None
-    spare_nodes: Annotated[int | None, Option(min=0, metavar="N", help="Further nodes that stand by.")] = None
-    gpus_per_node: Annotated[int | None, Option(min=1, metavar="N", help="GPUs to ask for.")] = None
+    nodes: Annotated[int | None, Option(min=1, metavar="N", help="Nodes that train, not counting spares.")] = None
+    spare_nodes: Annotated[int | None, Option(min=0, metavar="N", help="Extra nodes to keep as hot spares.")] = None
+    gpus_per_node: Annotated[int | None, Option(min=1, metavar="N", help="GPUs to ask for on each node.")] = None
     time: Annotated[str | None, Option(metavar="LIMIT", help="Slurm's time limit, like 12h or 12:00:00.")] = None
     partition: Annotated[str | None, Option(metavar="NAME", help="Slurm's partition.")] = None
     account: Annotated[str | None, Option(metavar="NAME", help="Slurm's account.")] = None
     sbatch: Annotated[
-        list[str] | None, Option(metavar="OPTION", help="Any other, like --sbatch=--qos=high. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="OPTION",
+            help="Any other option for sbatch, like --sbatch=--qos=high. Nodes are taken whole unless one of these "
+            "asks for CPUs or memory. Repeatable.",
+        ),
     ] = None
     in_allocation: Annotated[
         bool, Option("--in-allocation", help="Use the nodes of the Slurm job that this command runs in.")
     ] = False
     srun: Annotated[
-        Texts, Option(metavar="OPTION", help="For the ranks' steps, like --srun=--container-image=IMAGE. Repeatable.")
+        Texts, Option(metavar="OPTION", help="An option for the srun that starts the ranks. Repeatable.")
     ] = None
     container: Annotated[
         str | None, Option(metavar="COMMAND", help="Run the ranks under this, like 'apptainer exec --nv image.sif'.")
     ] = None
     kubernetes: Annotated[bool, Option("--kubernetes", help="Run as a Kubernetes Job.")] = False
-    image: Annotated[str | None, Option(metavar="NAME", help="The pods' image, which has Longstride.")] = None
-    volume: Annotated[Texts, Option(metavar="CLAIM:PATH", help="A claim that all pods mount. Repeatable.")] = None
-    namespace: Annotated[str | None, Option(metavar="NAME", help="By default kubectl's.")] = None
-    label: Annotated[Texts, Option(metavar="KEY=VALUE", help="For the Job, like a queue's. Repeatable.")] = None
-    node_selector: Annotated[Texts, Option(metavar="KEY=VALUE", help="A label of the nodes. Repeatable.")] = None
-    toleration: Annotated[Texts, Option(metavar="KEY[=VALUE][:EFFECT]", help="A taint to bear. Repeatable.")] = None
-    resource: Annotated[Texts, Option(metavar="NAME=AMOUNT", help="For each pod, like rdma/ib=1. Repeatable.")] = None
+    image: Annotated[str | None, Option(metavar="NAME", help="The pods' image, with your version of Longstride.")] = (
+        None
+    )
+    volume: Annotated[
+        Texts,
+        Option(
+            metavar="CLAIM:PATH",
+            help="A ReadWriteMany claim that all pods mount. run.dir must be on one. Relative paths start from the "
+            "first, or from your current folder if that is on one. Repeatable.",
+        ),
+    ] = None
+    namespace: Annotated[str | None, Option(metavar="NAME", help="The Job's namespace. By default kubectl's.")] = None
+    label: Annotated[Texts, Option(metavar="KEY=VALUE", help="A label for the Job, such as Kueue's. Repeatable.")] = (
+        None
+    )
+    node_selector: Annotated[Texts, Option(metavar="KEY=VALUE", help="A label that nodes must have. Repeatable.")] = (
+        None
+    )
+    toleration: Annotated[Texts, Option(metavar="KEY[=VALUE][:EFFECT]", help="A taint to tolerate. Repeatable.")] = None
+    resource: Annotated[
+        Texts,
+        Option(
+            metavar="NAME=AMOUNT",
+            help="A resource for each pod, like rdma/ib=1. /dev/shm counts as memory. Repeatable.",
+        ),
+    ] = None
     secret: Annotated[Texts, Option(metavar="NAME", help="A Secret whose keys become variables. Repeatable.")] = None
-    pod: Annotated[str | None, Option(metavar="FILE", help="YAML to merge into the pods' template.")] = None
-    kubectl: Annotated[str | None, Option(metavar="COMMAND", help="Like 'kubectl --context prod'.")] = None
+    pod: Annotated[
+        str | None, Option(metavar="FILE", help="YAML to merge into the pods' template. List items merge by name.")
+    ] = None
+    kubectl: Annotated[str | None, Option(metavar="COMMAND", help="The kubectl command, with any options.")] = None
     in_pods: Annotated[bool, Option("--in-pods", hidden=True)] = False
 
     def __post_init__(self) -> None:
@@ -98,7 +140,7 @@ class LaunchOptions:
         return self != LaunchOptions()
 
     def per_host(self, hosts: int) -> int | None:
-        """How many processes each of this many hosts runs. None leaves it to their GPUs."""
+        """How many processes each host runs, given the number of hosts. None if that depends on their GPUs."""
         if not (self.processes or self.processes_per_host):
             return None
         each = self.processes_per_host or max((self.processes or hosts) // hosts, 1)

@@ -1,4 +1,4 @@
-"""The supervisor's output: it shows rank 0's, and is never held up by a terminal, pipe or file that is blocked."""
+"""Writes the supervisor's output, which includes rank 0's. A blocked terminal, pipe or file never holds it up."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ _CRASH_OUTPUT = re.compile(r"error: |Traceback \(|Fatal Python error|terminate c
 
 
 class OutputRelay:
-    """Rank 0's crash may only echo another rank's, so it stays in its log, and the verdict shows the real one."""
+    """Shows rank 0's output, except a crash. That may only follow from another rank's, which the verdict will show."""
 
     _muted_until = 0.0
 

@@ -1,4 +1,8 @@
-"""Finds hangs and stragglers in the ranks' heartbeats. It does no I/O, and is told the time."""
+"""Finds hangs and stragglers in the ranks' heartbeats. It does no I/O, and the caller supplies the time.
+
+A step takes equally long on all ranks, so stragglers are found by what a rank does alone: the time that it spends
+preparing batches or suspended, and the time of a small matmul that it runs every 16 steps.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
@@ -15,12 +19,16 @@ _DATA_ROOM = 3
 _WINDOW_SECONDS, _WINDOW_STEPS = 2.0, 10
 _WINDOWS, _SLOW_WINDOWS = 6, 5
 _OWN_SHARE = 1 / 3
-"""Of a window, beyond what the usual rank spends. Less is hidden behind the steps in flight."""
+"""A rank is slow if its own time exceeds the median by this share of a window. The steps in flight hide less."""
 _PROBE_RATIO = 1.2
 
 
 class HangWatch:
-    """A job hangs when no rank moves on for `launch.hang_timeout` and five of its slowest recent steps."""
+    """Reports a hang when no rank advances for `launch.hang_timeout` plus five times the slowest recent step.
+
+    It starts after ten regular steps, and allows three times as long for a batch. Saves, evaluations, compilations and
+    reads from a URL have only their fixed deadlines.
+    """
 
     def __init__(self, config: Config, size: int) -> None:
         self._timeout, self._size = config.launch.hang_timeout, size
@@ -65,7 +73,7 @@ class StragglerWatch:
         self._slow: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_WINDOWS))
 
     def look(self, heartbeats: Mapping[int, Heartbeat], now: float) -> dict[str, str | None]:
-        """At the end of a window: each straggler with the evidence, and None for each host that has kept up in all."""
+        """When a window ends, map each straggler to the evidence, and each host that kept up in all six to None."""
         if len(heartbeats) < max(len(self._hosts), 2) or (step := heartbeats[0].step) is None:
             return {}
         before, seconds = self._before, now - self._began
@@ -91,7 +99,7 @@ def _slow_ranks(before: Mapping[int, Heartbeat], after: Mapping[int, Heartbeat],
         if share > usual_share + _OWN_SHARE
     }
     return on_host | {
-        rank: f"a device of rank {rank} takes {best / usual_probe:.1f} times as long for a matrix product as others"
+        rank: f"a device of rank {rank} takes {best / usual_probe:.1f} times as long for a matmul as others"
         for rank, (best, _) in probes.items()
         if best > _PROBE_RATIO * usual_probe
     }

@@ -23,7 +23,7 @@ class HostPool:
     """Which host was blamed, and when."""
 
     def blaming(self, hosts: Collection[str], now: float) -> "HostPool":
-        """Old strikes lapse: in a long run on many hosts, every host fails now and then."""
+        """Add a strike against each host. Strikes expire after a day, since in a long run every host fails."""
         recent = tuple(strike for strike in self.strikes if now - strike[1] < _MEMORY_SECONDS)
         return replace(self, strikes=recent + tuple((host, now) for host in hosts))
 
@@ -37,14 +37,14 @@ class HostPool:
         return replace(self, hosts=hosts, spares=tuple(name for name in self.spares if name != spare))
 
     def shrunk(self, size: int, without: Collection[str], domains: Domains) -> "HostPool":
-        """The sound hosts that no longer fit become spares: first those whose NVLink domain is no longer whole."""
+        """Drop `without`. Healthy hosts that no longer fit become spares, first those from a broken NVLink domain."""
         sound, broken = [host for host in self.hosts if host not in without], {domains.get(host) for host in without}
         kept = set(sorted(sound, key=lambda host: host in domains and domains[host] in broken)[:size])
         hosts = tuple(host for host in sound if host in kept)
         return replace(self, hosts=hosts, spares=(*self.spares, *(host for host in sound if host not in kept)))
 
     def grown(self, size: int, domains: Domains) -> "HostPool":
-        """Spares of one NVLink domain get neighbouring ranks, and the fullest domains come first."""
+        """Add spares as hosts. Those of one NVLink domain get adjacent ranks, and the fullest domain goes first."""
         counts, more = Counter(domains.get(host, "") for host in self.spares), size - len(self.hosts)
         spares = sorted(self.spares, key=lambda host: (-counts[domains.get(host, "")], domains.get(host, "")))
         return replace(self, hosts=(*self.hosts, *spares[:more]), spares=tuple(spares[more:]))
@@ -70,7 +70,7 @@ class Resize:
 
 
 def plan_shrink(config: Config, devices: int | None, hosts: int, sound: int) -> Resize | str:
-    """The most data replicas that fit on `sound` hosts, for a job that has `hosts`; or the reason why none do."""
+    """The most data replicas that fit on `sound` healthy hosts, for a job that now has `hosts`; or why none fit."""
     if config.launch.min_replicas is None:
         return "launch.min_replicas is not set"
     try:
@@ -82,7 +82,7 @@ def plan_shrink(config: Config, devices: int | None, hosts: int, sound: int) -> 
     replicas, microbatches = sizes["data"], passes(sizes, config.train.microbatches)
     counts = range(replicas * sound // hosts, config.launch.min_replicas - 1, -1)
     if not (fitting := [count for count in counts if count * hosts % replicas == 0]):
-        return f"no mesh.data from {config.launch.min_replicas} to {replicas} fills a whole number of the sound hosts"
+        return f"no mesh.data from {config.launch.min_replicas} to {replicas} fills a whole number of the healthy hosts"
     for count in fitting:
         if all(size % (batch_parts(sizes | {"data": count}) * microbatches) == 0 for size in _batch_sizes(config)):
             return Resize(count, count * hosts // replicas)

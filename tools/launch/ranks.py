@@ -46,13 +46,13 @@ class Ranks:
 @dataclass
 class Troubles:
     incidents: list[Incident] = field(default_factory=list)
-    """In order of arrival, with the ranks that ended well."""
+    """Every incident in order of arrival, including the ranks that exited cleanly."""
     noticed: float | None = None
-    """When the first trouble was seen, in seconds since the epoch."""
+    """When the first failure was seen, in seconds since the epoch."""
     excuse: str | None = None
-    """A pause of the supervisor or of storage that came just before it."""
+    """The cause of a pause, of the supervisor or of storage, that came just before the first failure."""
     has_hung: bool = False
-    """Whether the first trouble was a deadline that follows the step times."""
+    """Whether the first failure was a hang that `HangWatch` found."""
     abort_at: float | None = None
     """When the remaining ranks are to be ended, by `time.monotonic`."""
 

@@ -1,4 +1,4 @@
-"""Which hosts work, which stand by and which sit out, and the mesh that goes with them. `policy.py` decides."""
+"""Tracks which hosts train, which are spares and which have failed, and the mesh to match. `policy.py` decides."""
 
 import contextlib
 import logging
@@ -46,7 +46,7 @@ class Roster:
         return self.processes_per_host and self.processes_per_host * len(self.pool.hosts)
 
     def recall(self, events: Sequence[Record]) -> None:
-        """Of this job's earlier supervisors. A job that keeps its hosts cannot have the bad ones left out."""
+        """Learn from the job's earlier supervisors which hosts failed. On Kubernetes those are still in the job."""
         for event in events if self._backend.present() is not None else ():
             if event["event"] == "host_benched":
                 self._put_on_bench(str(event.get("host")), bool(event.get("for_good")))
@@ -54,7 +54,7 @@ class Roster:
                 self._bench.pop(str(event.get("host")), None)
 
     def missing(self) -> list[str]:
-        """Where hosts come and go: the working ones that have gone. Any that have come are spares from now on."""
+        """On Kubernetes, return the training hosts that have gone, and make spares of any that have arrived."""
         if (present := self._backend.present()) is None:
             return []
         usable, working = dict.fromkeys(host for host in present if host not in self._bench), set(self.pool.hosts)
@@ -86,7 +86,7 @@ class Roster:
         return self.pool.hosts != before
 
     def shrink(self, without: Sequence[str]) -> str | None:
-        """Drop replicas, or say why none can be dropped."""
+        """Drop data replicas so that the job runs without these hosts. Returns None, or the reason why it cannot."""
         hosts = len(self.pool.hosts)
         plan = plan_shrink(self.config, self._count_devices(), hosts, hosts - len(without))
         if isinstance(plan, str):
@@ -111,7 +111,7 @@ class Roster:
         before = len(self.pool.hosts)
         if not self.missing() and (plan := self.growth()):
             self._resize(self.pool.grown(plan.hosts, self._agents.domains), plan)
-            log.info("There are enough sound hosts again, so mesh.data becomes %d.", plan.replicas)
+            log.info("There are enough healthy hosts again, so mesh.data becomes %d.", plan.replicas)
             self._events.write("replicas_restored", hosts=self.pool.hosts[before:], replicas=plan.replicas)
         return len(self.pool.hosts) > before
 
@@ -126,7 +126,7 @@ class Roster:
         domains = self._agents.domains
         for host, spare in (chosen := choose_spares(hosts, self.pool.spares, domains)).items():
             self.pool = self.pool.replacing(host, spare)
-            if self._has_run:  # Before that, these are only places to be filled.
+            if self._has_run:  # Before the first attempt, the hosts are only placeholders.
                 log.warning("The spare %s takes the place of host %s.", spare, host)
                 self._events.write("host_replaced", host=host, spare=spare)
             if (domain := domains.get(host)) and domain != domains.get(spare) and [*domains.values()].count(domain) > 1:

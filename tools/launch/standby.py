@@ -1,15 +1,14 @@
-"""A process that imports what a rank needs, and then waits until its agent makes it one. It opens no device."""
+"""A standby: a process that imports what a rank needs and waits for its agent to make it one. It opens no device."""
 
 import importlib
 import json
 import os
 import sys
-from collections.abc import Callable
 
 from longstride.trainer.distributed.heartbeat import HEARTBEAT_FILE_VARIABLE, Heartbeat, write_heartbeat
 
 STANDBY_VARIABLE = "LONGSTRIDE_STANDBY"
-"""The config file of the job for which a process stands by."""
+"""Set only in a standby. It names the job's config file."""
 _MODULES = ("longstride.trainer.train", "longstride.trainer.job")
 
 
@@ -25,13 +24,13 @@ def warm_up(config: str) -> None:
         importlib.import_module(module)
 
 
-def stand_by(prepare: Callable[[str], None] = warm_up) -> None:
+def stand_by() -> None:
     """In a standby, returns once the process has a rank's arguments, variables and log. In any other, at once."""
     if (config := os.environ.pop(STANDBY_VARIABLE, None)) is None:
         return
     with open(os.environ[HEARTBEAT_FILE_VARIABLE], "r+b") as file:
         write_heartbeat(file.fileno(), Heartbeat("standby", 0))
-    prepare(config)
+    warm_up(config)
     if not (text := sys.stdin.read()):
         sys.exit()
     orders = json.loads(text)

@@ -1,4 +1,7 @@
-"""How a run is doing, from its folder alone. It only reads, so it is safe beside a live job."""
+"""Works out a run's status from its folder alone. It only reads, so it is safe beside a live job.
+
+A job that has died counts as a failure at once on its own host, and on other hosts after 15 s of silence.
+"""
 
 import time
 from collections import Counter
@@ -84,7 +87,7 @@ def read_status(run_dir: Path, now: float) -> dict[str, Any]:
 
 
 def read_statuses(run_dirs: Iterable[Path]) -> list[dict[str, Any]]:
-    """A run that cannot be read, perhaps since it has not started, has only an `error` and does not hide the others."""
+    """The status of each run. One that cannot be read, perhaps since it has not started, has only an `error`."""
     reports = []
     for run_dir in run_dirs:
         try:
@@ -95,7 +98,7 @@ def read_statuses(run_dirs: Iterable[Path]) -> list[dict[str, Any]]:
 
 
 def uncounted_crash(events: Sequence[Record]) -> Record | None:
-    """For a job that is gone. Without a supervisor, the ledger learns of a crash only from the next start."""
+    """The crash of a job that is gone, if the ledger lacks it. With no supervisor, only the next start records it."""
     if count_failures([*events, {"event": "start"}]) == count_failures(events):
         return None
     return {"cause": "The job ended without recording why. See its output."} | (_last(events, "start", "stop") or {})
@@ -140,7 +143,7 @@ def seconds_left(recent: Sequence[Record], total_tokens: int | None) -> float | 
 
 
 def last_archived(events: Sequence[Record]) -> tuple[int, float] | None:
-    """From the events, since the archive itself may be slow or out of reach. Abandoned steps do not count."""
+    """The step and time of the newest archive copy that still stands. It reads events: the archive may be slow."""
     copies: list[tuple[int, float]] = []
     for event in events:
         if event["event"] == "archived":
@@ -151,7 +154,7 @@ def last_archived(events: Sequence[Record]) -> tuple[int, float] | None:
 
 
 def _in_seconds(every: object, recent: Sequence[Record], events: Sequence[Record]) -> float | None:
-    """A cadence that a start has recorded, at the present speed. None if it is `never`, or cannot be told yet."""
+    """A recorded save interval in seconds, at the present speed. None if it is `never`, or is not known yet."""
     if every == "auto":
         return interval if isinstance(interval := (_last(events, "save_cost") or {}).get("interval"), float) else None
     try:

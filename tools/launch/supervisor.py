@@ -1,4 +1,7 @@
-"""Keeps a run alive: starts `train` on all hosts, and starts it again until it is done or cannot go on."""
+"""The supervisor: starts `train` on all hosts, and starts it again until the run is done or cannot go on.
+
+It reads the config once. Which hosts have failed, and how far the mesh has shrunk, lasts only for this launch.
+"""
 
 import contextlib
 import itertools
@@ -34,7 +37,7 @@ _REQUEUE_MARGIN = 10.0
 
 
 class Supervisor:
-    """`flags` go to every start of `train`; `rewind` only until it has taken effect."""
+    """Passes `flags` to every start of `train`, and `rewind` only until it has taken effect."""
 
     def __init__(self, cluster: Cluster, config: Config, flags: Sequence[str] = (), rewind: int | None = None) -> None:
         self._launch, self._flags, self._rewind = config.launch, list(flags), rewind
@@ -51,7 +54,7 @@ class Supervisor:
         self._hung_at: int | None = None
 
     def run(self) -> Exit:
-        """DONE or PREEMPTED. Anything else is raised."""
+        """Returns DONE or PREEMPTED, and raises for any other ending."""
         with sole_supervisor(self._logs), self._catching_signals(), serving(self._run_dir, self._launch):
             self._number = last_attempt(self._logs)
             if self._backend.was_requeued:
@@ -71,14 +74,14 @@ class Supervisor:
             return code
 
     def _take_over(self, events: Sequence[Record]) -> None:
-        """From the earlier supervisors of the same job, if there were any."""
+        """Carry on from the earlier supervisors of the same job, and record a failure if the last of them was lost."""
         ours = list(itertools.dropwhile(lambda event: event.get("job") != self._job, events))
         self._roster.recall(ours)
         if [event["event"] for event in ours if event["event"] in ("launch", "launch_ended")][-1:] == ["launch"]:
             self._events.write("attempt_failed", attempt=self._number, cause="The supervisor was lost.", hosts=[])
 
     def _keep_alive_and_record(self) -> Exit:
-        """Ranks that never got to train record nothing, so only this event tells that nobody is starting them."""
+        """Always write `launch_ended`. If no rank got as far as training, nothing else shows that the job has ended."""
         code, facts = Exit.CRASH, {}
         try:
             code = self._keep_alive()
@@ -116,7 +119,7 @@ class Supervisor:
         return bool({signal.SIGTERM, signal.SIGINT} & set(self._signals))
 
     def _await_hosts(self) -> bool:
-        """Where hosts come and go, wait until each rank has one. False if the job was asked to stop."""
+        """On Kubernetes, wait until every rank has a host. Returns False if the job was asked to stop."""
         overdue_at, is_told, was_missing = time.monotonic() + self._launch.deadlines.join, False, False
         while not self._is_stopping() and (missing := self._roster.fill()):
             cause = f"{len(missing):,} of the job's {len(self._roster.pool.hosts):,} hosts are missing."

@@ -1,4 +1,4 @@
-"""Why an attempt ended, and who is to blame: a pure function of what the agents reported."""
+"""Decides why an attempt ended and which host is to blame, as a pure function of what the agents reported."""
 
 import re
 import signal
@@ -53,16 +53,14 @@ Incident = Exited | Stuck | Lost
 class AttemptVerdict:
     code: Exit
     cause: str = ""
-    """One line."""
+    """What happened, in one line."""
     error: str = ""
     """What the rank itself wrote."""
-    rank: int | None = None
-    """Whose log says most."""
     blamed: frozenset[str] = field(default_factory=frozenset)
     unfit: bool = False
-    """The blamed hosts get no second chance."""
+    """Whether the blamed hosts are replaced at once and for good, as after silent data corruption."""
     lost_hosts: bool = False
-    """They are blamed because their agents were lost, and not for what a rank did."""
+    """Whether the hosts are blamed because their agents were lost, and not for what a rank did."""
 
     @property
     def message(self) -> str:
@@ -83,9 +81,9 @@ def judge(
     stopping: bool,
     excuse: str | None = None,
 ) -> AttemptVerdict:
-    """`incidents` are in order of arrival, `hosts` has each rank's host, and `stopping` is our own request.
+    """`incidents` are in order of arrival, and `hosts` has each rank's host. `stopping` says that we asked for a stop.
 
-    `excuse` is a pause, of the supervisor or of shared storage, that came just before the first trouble.
+    `excuse` describes a pause, of the supervisor or of shared storage, that came just before the first failure.
     """
     troubles = [incident for incident in incidents if is_trouble(incident)]
     if not troubles:
@@ -104,14 +102,13 @@ def judge(
     if isinstance(first, Stuck):
         return _judge_stuck(first, heartbeats, hosts)
     if stopping and first.code in _STOP_SIGNALS and all(heartbeat.resumed is None for heartbeat in heartbeats.values()):
-        return AttemptVerdict(
-            Exit.PREEMPTED
-        )  # The signal came before its handler, and before there was anything to lose.
+        # The signal came before the rank had a handler for it, and before there was anything to lose.
+        return AttemptVerdict(Exit.PREEMPTED)
     return _judge_exit(first, heartbeats.get(first.rank), hosts)
 
 
 def exit_code(returned: int, heartbeat: Heartbeat | None) -> int:
-    """A repeated stop signal may end a process that has finished, and has already given up its handlers."""
+    """The exit code that the rank meant. A second stop signal may kill it after it has finished and recorded that."""
     codes = {"done": Exit.DONE, "stopped": Exit.DONE, "preempted": Exit.PREEMPTED}
     return codes.get(heartbeat.outcome or "", returned) if heartbeat and returned in _STOP_SIGNALS else returned
 
@@ -147,7 +144,7 @@ def laggards(heartbeats: Mapping[int, Heartbeat], size: int) -> list[int]:
 
 
 def _precedence(incident: Incident, heartbeats: Mapping[int, Heartbeat]) -> int:
-    """When one rank fails the others soon do, with errors that only echo it."""
+    """Orders incidents so that the root cause comes first. When one rank fails, the others soon fail because of it."""
     if not isinstance(incident, Exited):
         return 1 if isinstance(incident, Lost) else 2
     if is_final(incident, heartbeats.get(incident.rank)):
@@ -161,7 +158,7 @@ def _judge_stuck(stuck: Stuck, heartbeats: Mapping[int, Heartbeat], hosts: Seque
     if suspects and rank not in suspects:
         rank = suspects[0]
         cause += f" It was waiting for rank {rank} on {hosts[rank]}, in {heartbeats.get(rank, 'phase start')}."
-    return AttemptVerdict(Exit.CRASH, cause, rank=rank, blamed=frozenset(hosts[suspect] for suspect in suspects))
+    return AttemptVerdict(Exit.CRASH, cause, blamed=frozenset(hosts[suspect] for suspect in suspects))
 
 
 def _judge_exit(exited: Exited, heartbeat: Heartbeat | None, hosts: Sequence[str]) -> AttemptVerdict:
@@ -170,13 +167,13 @@ def _judge_exit(exited: Exited, heartbeat: Heartbeat | None, hosts: Sequence[str
     where = f" in {heartbeat}" if heartbeat and heartbeat.phase != "exit" else ""
     cause = f"Rank {exited.rank} on {hosts[exited.rank]} {how}{where}."
     if is_final(exited, heartbeat):
-        return AttemptVerdict(Exit(exited.code), cause, error, exited.rank)
+        return AttemptVerdict(Exit(exited.code), cause, error)
     # An error on which the ranks agreed is raised by all of them, and starts by naming the one that had it.
     named = _NAMES_A_RANK.match(error)
     culprit = int(named[1]) if named and int(named[1]) < len(hosts) else exited.rank
     is_unknown = error.startswith("One of ranks") or (_ECHO.search(error) and not named)
     blamed = frozenset() if is_unknown else frozenset([hosts[culprit]])
-    return AttemptVerdict(Exit.CRASH, cause, error, exited.rank, blamed, unfit=bool(_COMPUTES_WRONGLY.match(error)))
+    return AttemptVerdict(Exit.CRASH, cause, error, blamed, unfit=bool(_COMPUTES_WRONGLY.match(error)))
 
 
 def _signal_name(number: int) -> str:

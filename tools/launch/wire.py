@@ -60,7 +60,7 @@ class Signal:
 @dataclass
 class Abort:
     stacks: bool
-    """Have the ranks log their stacks before they are killed."""
+    """Whether the ranks log their stacks before they are killed."""
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Ready:
     version: int
     name: str
     address: str
-    """At which ssh reached the host, or empty."""
+    """The address at which ssh reached the host, or empty."""
     port: int
     gpus: int
     has_plugin: bool
@@ -126,7 +126,7 @@ _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in typi
 
 
 def introduction(secret: str, host: str) -> bytes:
-    """What a caller says first."""
+    """The first bytes that an agent or a pod sends when it connects to the supervisor."""
     return f"{secret} {host}".encode().ljust(INTRODUCTION_BYTES)
 
 
@@ -148,7 +148,7 @@ class Inbox:
         self._partial = b""
 
     def read(self) -> list[Message]:
-        """Call it when the descriptor is readable. It ignores other lines, such as those that a login script prints."""
+        """Read the whole messages that have arrived, ignoring other lines such as a login script's. It may block."""
         try:
             chunk = os.read(self.descriptor, 1 << 16)
         except (ConnectionError, TimeoutError):

@@ -29,7 +29,7 @@ _END_OF_STACKS = re.compile(r"\d in _run_module_as_main\n|\n *\.\.\.\n")
 
 
 class Worker:
-    """Without a `log` it is a standby. Either way, `assign` gives it its rank."""
+    """A rank's process, or a standby if it has no `log`. Call `assign` on either to give it its rank."""
 
     def __init__(
         self, arguments: Sequence[str], env: Mapping[str, str], cores: set[int] | None, scratch: Path, log: Path | None
@@ -71,14 +71,14 @@ class Worker:
             self._running = self._looked
 
     def report(self) -> Heartbeat | None:
-        """The heartbeat, with the time that the process cannot count itself."""
+        """The rank's heartbeat, with the time that it spent suspended added to its own time."""
         return self.heartbeat and self.heartbeat._replace(own=self.heartbeat.own + self._suspended_seconds)
 
     def has_stepped(self) -> bool:
         return self.heartbeat is not None and self.heartbeat.step != self.heartbeat.resumed
 
     def complaint(self, start_deadline: float, heartbeat_timeout: float) -> str | None:
-        """As of the last `refresh`, since the agent itself may have been held up after that."""
+        """How the rank is stuck, if it is. This goes by the last `refresh`, since the agent may have paused since."""
         heartbeat = self.heartbeat or Heartbeat("start", start_deadline)
         if self._looked - self._running > heartbeat_timeout:
             return f"was suspended for {heartbeat_timeout:g} s in {heartbeat}."
@@ -107,7 +107,7 @@ class Worker:
         return self.process.poll() is not None or bool(_END_OF_STACKS.search(self.tail(self._stacks_from)))
 
     def kill(self) -> None:
-        """Also ends whatever the process started."""
+        """Kill the process, and any processes that it started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
@@ -133,7 +133,7 @@ def _open_log(path: Path) -> int:
 
 
 def _before_python(cores: set[int] | None) -> None:
-    """So the rank has no thread and no memory away from its cores. It dies with its agent."""
+    """Runs in the child. Bind it to its cores before it has threads or memory, and make it die with its agent."""
     if cores:
         os.sched_setaffinity(0, cores)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

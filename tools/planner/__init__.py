@@ -1,1 +1,1 @@
-"""What a run will need and cost."""
+"""The planner, which works out what a run will need and cost. Start reading at `plan.py`."""

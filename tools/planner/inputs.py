@@ -1,4 +1,4 @@
-"""Where each input of a plan came from: a measurement, the config, or a default."""
+"""Records where each input of a plan came from: a measurement, the config, or a default."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
@@ -18,7 +18,7 @@ class Input:
 
 @dataclass
 class Inputs:
-    """Collects the inputs as they are chosen, and what the user should know about those that were passed over."""
+    """Collects the inputs as they are chosen, and warnings about measurements that could not be used."""
 
     chosen: list[Input] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Ranks the ways to lay a run out on a cluster, by the estimated time of a step."""
+"""Ranks a run's possible layouts (mesh and microbatches) on a cluster, by the estimated time of a step."""
 
 import contextlib
 import heapq
@@ -36,18 +36,18 @@ class Suggestion:
     memory: float
     recomputed: float
     compiled: bool = False
-    """Whether the figures are `compile`'s."""
+    """Whether the figures come from the compiled step, and not from the sketch."""
 
 
 def step_time(config: Config, target: Target, mesh: Sizes, shape: tuple[int, int]) -> StepTime:
-    """As the config lays it out, without the compiler."""
+    """Estimate a step on this mesh, with the config's microbatches and without the compiler."""
     step = StepMemory(config, mesh, shape, target.gpu.generation)
     sketch = StepSketch(config, sublayer_parts(config.model, shape[1]), step, step.remat(_usable(target)))
     return StepTime.of(config, target, shape, sketch.play)
 
 
 def suggest(config: Config, target: Target, shapes: list[tuple[int, int]], count: int) -> list[Suggestion]:
-    """The fastest that fit in memory, each with the best microbatches for its mesh, for the largest of `shapes`."""
+    """The fastest layouts that fit in memory at the largest of `shapes`, each with its mesh's best microbatches."""
     config, usable = with_overrides(config, ["model.remat=auto", "train.microbatches=1"]), _usable(target)
     shape, rates = largest_shape(shapes), Rates(config, target)
     now = {axis: 1 if size == "auto" else size for axis, size in config.mesh}
@@ -102,7 +102,7 @@ def refuse_misfit(config: Config, target: Target) -> None:
 
 
 def confirm(config: Config, target: Target, layout: Suggestion) -> Suggestion | None:
-    """With the figures of XLA's GPU compiler, which must be loaded. None if it finds that the step does not fit."""
+    """The layout with figures from XLA's GPU compiler, which must be loaded. None if the step does not fit."""
     from longstride.tools.compile.program import compile_program
 
     program = compile_program(with_overrides(config, layout.overrides), target)

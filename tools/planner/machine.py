@@ -1,4 +1,4 @@
-"""The cluster that a plan is for: as the config states it, as it was found, or the least that the mesh needs."""
+"""Describes the cluster that a plan is for, from the config, from measurements, or as the least that the mesh needs."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Machine:
     hosts: int
     devices: int
     mesh: tuple[int, int, int]
-    """Data, fsdp and tensor."""
+    """The sizes of the data, fsdp and tensor axes."""
     axes: dict[str, int]
     """The size of every axis."""
     device_memory: float | None
@@ -32,7 +32,7 @@ class Machine:
 
     @property
     def target(self) -> Target | None:
-        """For an estimate of the pace, which needs a GPU that others have measured."""
+        """This cluster as the input of a speed estimate. None for a device that has no published rates."""
         if (gpu := find_gpu(self.gpu)) is None:
             return None
         gpu = replace(gpu, half_flops=self.peak_flops or 0, float32_flops=self.peak_flops or 0)
@@ -90,7 +90,7 @@ def describe_machine(config: Config, measurements: Measurements, inputs: Inputs)
 
 
 def _count(config: Config, name: str, measurements: Measurements, inputs: Inputs) -> tuple[int, int]:
-    """Hosts and devices."""
+    """The number of hosts and the number of devices."""
     cluster, least = config.cluster, config.mesh.least_devices
     in_a_host = gpu.in_a_host if (gpu := find_gpu(name)) else DEFAULT_GPUS_PER_HOST
     found = first(measurements, "devices")
@@ -111,7 +111,7 @@ def _count(config: Config, name: str, measurements: Measurements, inputs: Inputs
 def _ratings(
     config: Config, name: str, measurements: Measurements, inputs: Inputs
 ) -> tuple[float | None, float | None]:
-    """A device's memory and its peak rate. A device with no data sheet is rated by its matrix product."""
+    """A device's memory and peak FLOP/s. For a device with no data sheet, the doctor's matmul stands for the peak."""
     cluster, gpu, dtype = config.cluster, find_gpu(name), config.model.compute_dtype
     if gpu is None and cluster.gpu_tflops is None and not measurements:
         raise InputError(

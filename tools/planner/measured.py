@@ -1,4 +1,4 @@
-"""What `doctor` and earlier runs have measured, as a plan can use it."""
+"""Reads what `doctor` and earlier runs have measured, for use in a plan."""
 
 import json
 import statistics
@@ -23,7 +23,7 @@ _RECENT_STEPS = 1000
 
 
 class Figures(BaseModel):
-    """One set of measurements on one cluster. It is also the format of `doctor.json`."""
+    """One set of measurements on one cluster. With a `version`, it is also the format of `doctor.json`."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -32,23 +32,23 @@ class Figures(BaseModel):
     hosts: PositiveInt | None = None
     device_memory: PositiveInt | None = None
     matmul_flops: PositiveFloat | None = None
-    """A second, of the slowest device in a large matrix product."""
+    """FLOP/s of the slowest device in a large matmul."""
     model_flops: PositiveFloat | None = None
-    """A second, of one device in training."""
+    """FLOP/s of one device in training."""
     read_rate: PositiveFloat | None = None
     checkpoint_bytes: PositiveInt | None = None
-    """Of the checkpoint that the times below are for."""
+    """The size of the checkpoint that the times below were measured with."""
     save_stall_seconds: NonNegativeFloat | None = None
     write_seconds: PositiveFloat | None = None
     save_seconds: PositiveFloat | None = None
-    """Until it is verified and sealed."""
+    """The time from the start of a save until it is verified and sealed."""
     restore_seconds: PositiveFloat | None = None
     local_stall_seconds: PositiveFloat | None = None
     local_restore_seconds: PositiveFloat | None = None
 
 
 Measurements = dict[str, Figures]
-"""By where they came from. The first that has a figure wins."""
+"""Sets of figures, keyed by their origin. The first set that has a figure wins."""
 
 
 def first(measurements: Measurements, figure: str) -> tuple[float, str] | None:
@@ -58,7 +58,7 @@ def first(measurements: Measurements, figure: str) -> tuple[float, str] | None:
 
 
 def read_measurements(run_dir: Path) -> Measurements:
-    """From a run folder, which need not exist. Real training counts for more than the doctor's test."""
+    """Read a run folder's measurements, if it exists. Those from real training win over the doctor's."""
     try:
         found = {f"the run in {run_dir}": read_run(run_dir), str(run_dir / DOCTOR_FILE): _read_doctor(run_dir)}
     except OSError as error:
@@ -89,7 +89,7 @@ def _read_doctor(run_dir: Path) -> Figures | None:
 
 
 def read_run(run_dir: Path) -> Figures | None:
-    """From the last start that trained, since an earlier one may have had other devices."""
+    """The figures of the last job that trained, since an earlier job may have had other devices."""
     steps = deque(read_records(run_dir / METRICS_FILE), maxlen=_RECENT_STEPS)
     events = read_events(run_dir)
     try:
@@ -119,7 +119,7 @@ def read_run(run_dir: Path) -> Figures | None:
 
 
 def _model_flops(run_dir: Path, steps: Iterable[Record]) -> float | None:
-    """A second, over all devices. Each step counts at its own length, which a later phase may have changed."""
+    """The median FLOP/s of all devices together. Each step counts at its own sequence length."""
     config, saved = saved_config(run_dir / CONFIG_FILE), read_recipe(run_dir)
     rates = [
         rate * flops_per_token(config.model, saved[1].shape(step["step"])[1] if saved else config.data.seq_len)

@@ -1,4 +1,4 @@
-"""A run's compute, memory, storage and cost, from its config and whatever has been measured. Imports no JAX."""
+"""Plans a run's compute, memory, storage and cost, from its config and whatever has been measured. Imports no JAX."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -24,21 +24,22 @@ class Compute:
     tokens_per_parameter: float
     flops_6nd: float
     flops: float
-    """With attention, and without the embedding's look-up. MFU counts these."""
+    """The FLOPs that MFU counts: forward and backward matmuls, with causal attention halved and no embedding
+    look-up."""
     device_flops: float
-    """A second, while training."""
+    """FLOP/s of one device while training."""
     mfu: float | None
     tokens_per_second: float
     device_flops_for_deadline: float | None
-    """By 6ND, with no downtime."""
+    """The FLOP/s that each device needs to meet the deadline, by 6ND and with no downtime."""
     mfu_for_deadline: float | None
-    """With the saves and the failures."""
+    """The MFU that just meets the deadline, allowing for saves and failures."""
     days: float
     days_range: tuple[float, ...] | None
-    """From best to worst, if the pace is an estimate."""
+    """The best and the worst case, if the speed is an estimate."""
     cost: float
     customary_state_bytes: int
-    """A customary checkpoint and bfloat16 gradients."""
+    """The training state as papers count it, at 16 bytes a parameter: a customary checkpoint and bfloat16 gradients."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Plan:
     customary: Footprint
     saving: Saving
     local_bytes_per_host: float
-    """The local tier's newest step, and the one being written."""
+    """The room that a host's local tier needs, for its newest checkpoint and the one being written."""
     inputs: list[Input]
 
     def to_json(self) -> dict[str, Any]:

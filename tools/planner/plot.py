@@ -1,4 +1,4 @@
-"""The plot of waste against the interval between saves."""
+"""Plots the share of time that saves and failures waste, against the interval between saves."""
 
 from pathlib import Path
 

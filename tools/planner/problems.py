@@ -58,7 +58,7 @@ def _time(config: Config, plan: Plan, remedies: Remedies) -> Iterator[str]:
             f"({format_seconds(deadline)})."
         )
     if mfu and config.cluster.mfu and not timing.wall_seconds_range and mfu > _BEST_PUBLISHED_MFU:
-        yield f"This pace is an MFU of {format_share(mfu)}. Large runs seldom pass {_BEST_PUBLISHED_MFU:.0%}."
+        yield f"This speed is an MFU of {format_share(mfu)}. Large runs seldom pass {_BEST_PUBLISHED_MFU:.0%}."
 
 
 def _space(config: Config, plan: Plan) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What to change when a layout does not fit, is slow, or misses its deadline."""
+"""Suggests what to change when a layout does not fit, is slow, or misses its deadline."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from longstride.trainer.parallel.fit import largest_shape
 _NETWORKS = (100, 200, 400, 800)
 """In Gb/s."""
 _WORTH_A_CHANGE = 0.1
-"""The share of a step that must go to waiting, and that another layout must save."""
+"""Another layout is suggested if this share of a step goes to waiting, and that layout saves as much."""
 
 
 class Remedies:
@@ -29,7 +29,7 @@ class Remedies:
         self._config, self._plan = config, plan
 
     def better_layout(self, fits: bool) -> Iterator[str]:
-        """The first of `--suggest`, if this one does not fit, or waits so long for collectives that it is faster."""
+        """Name the best layout, if the config's does not fit or loses much time waiting for collectives."""
         plan = self._plan
         if (target := plan.machine.target) is None or (fits and plan.timing.wall_seconds_range is None):
             return

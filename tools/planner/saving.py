@@ -1,4 +1,4 @@
-"""The price of a save on one cluster, and the ways of saving side by side."""
+"""Works out what saves and failures cost on one cluster, and compares the ways of saving."""
 
 from dataclasses import dataclass
 
@@ -18,12 +18,12 @@ DEFAULT_RATE = 1e9
 LLAMA_3_FAILURES = FailureRecord(count=419, time=54 * DAY, gpus=16_384)
 STORE_FACTORS = (2, 4, 10)
 _COPY_RATE = 10e9
-"""From a device to its host."""
+"""Bytes a second from a device to its host."""
 _SAVE_OVERHEAD = 1.0
 _HOST_RATE = 1e9
-"""At which a process writes its local folder, or reads it."""
+"""Bytes a second at which a process writes or reads its local tier."""
 _LOST_WITH_ONE_COPY = 0.5
-"""A guess at the failures that take a host, and not just a process."""
+"""A guess at the share of failures that lose a whole host, and with it an only local copy."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _choose_local_times(config: Config, machine: Machine, size: int, timed: Meas
 
 
 def local_bytes(config: Config, machine: Machine, size: int) -> int:
-    """Of one local step, over all hosts."""
+    """The size of one checkpoint in the local tier, with its copies, over all hosts."""
     return size * min(config.checkpoint.local.copies, machine.hosts)
 
 
@@ -162,7 +162,7 @@ def compare_saving(times: SaveTimes, store: StoreRates, timing: Timing, size: in
 
 
 def _of_this_size(measurements: Measurements, size: int, inputs: Inputs) -> Measurements:
-    """A small checkpoint's times are mostly latency, so they say little about a large one's."""
+    """Keep only times measured on a checkpoint of about this size. A small one's times are mostly latency."""
     kept = {}
     for origin, figures in measurements.items():
         if figures.checkpoint_bytes is None:

@@ -1,7 +1,7 @@
-"""A step's schedule, sketched from the config alone, for the timeline on which `compile` plays XLA's own.
+"""Sketches a step's schedule from the config alone, on the same timeline that `compile` uses for XLA's schedule.
 
-It needs no compiler, so `plan` can take its pace from it and `--suggest` can try thousands of layouts. The counts of
-bytes and kernels here are those that XLA's programs have, and `make gpu-compile` holds the two estimates together.
+It needs no compiler, so `plan` can estimate a speed with it and `--suggest` can try thousands of layouts. The counts of
+bytes and kernels come from XLA's programs, and `make gpu-compile` checks that the two estimates agree.
 """
 
 import itertools
@@ -26,29 +26,29 @@ from longstride.trainer.parallel.axes import GATHERED_AXES, devices_along
 _ACTIVATION_PASSES = 5
 """How often the kernels between the matmuls read or write each activation, over both passes."""
 _FP8_PASSES, _LOGIT_PASSES = 5, 5
-"""The same for casts to fp8, and for a logit."""
+"""The same count for casts to fp8, and for each logit."""
 _ROUTED_PASSES = (3.1, 5.2)
-"""The same for a token on its way to an expert and back, in the forward and the backward pass."""
+"""The same count for a token on its way to an expert and back, in the forward and the backward pass."""
 _UPDATE_BYTES = 40
-"""Moved for each weight by the update."""
+"""Bytes of memory traffic for each weight in the optimizer's update."""
 _SCORE_BYTES = (28, 44)
-"""Moved for each score in the forward and the backward pass, where attention is not cuDNN's."""
+"""Bytes of traffic for each attention score in the forward and the backward pass, without cuDNN."""
 _CHUNK_BYTES = 12
-"""Moved for each number that a chunk of attention's backward pass takes."""
+"""Bytes of traffic for each input element of a chunk of attention's backward pass."""
 _KERNELS = 12
-"""Of a sublayer's forward pass, besides its matmuls. Its backward pass has twice as many."""
+"""The kernels in a sublayer's forward pass, besides its matmuls. Its backward pass has twice as many."""
 _DELTA_PASSES = 140
 """The time of the delta rule's many small kernels in the forward pass, in reads of its values."""
 
 
 class _Sublayer(NamedTuple):
-    """In one pass, for one chunk of rows."""
+    """A sublayer's collectives and compute, in one pass over one chunk of rows."""
 
     before: list[Transfer]
     seconds: dict[str, float]
     after: list[Transfer]
     weight_gradients: float
-    """The seconds of matmuls that no exchange waits for. XLA leaves them until those have started."""
+    """The seconds of matmuls that no collective waits for. XLA runs them after the collectives have started."""
 
 
 class Declared(NamedTuple):
@@ -125,7 +125,7 @@ class StepSketch:
         return 1 if self._model.fp8 and not self._model.experts else self._width
 
     def _layer(self, rates: Rates, parts: list[Declared], backward: bool) -> Timeline:
-        """One turn of a loop. Each chunk's exchanges run beside the other's matmuls, and the weights' beside both."""
+        """One layer in one pass. A chunk's collectives overlap the other chunk's matmuls, and FSDP's overlap both."""
         timeline, weights = Timeline(), self._step.layer_weights
 
         def start(transfers: list[Transfer]) -> float:
@@ -237,7 +237,7 @@ class StepSketch:
     def _collective(
         self, rates: Rates, kind: str, whole: float, axes: tuple[str, ...], calls: int = 1
     ) -> list[Transfer]:
-        """Of `whole` bytes in all, if there is more than one device along `axes`."""
+        """A collective over `whole` bytes in all. Empty if there is only one device along `axes`."""
         if (devices := devices_along(self._mesh, axes)) == 1:
             return []
         return [rates.transfer(kind, whole * (1 - 1 / devices), self._mesh, axes, calls)]

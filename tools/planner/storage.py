@@ -1,4 +1,4 @@
-"""The space and the rates that a run needs of its store."""
+"""Works out the space and the read and write rates that a run needs from its storage."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from longstride.tools.planner.workload import Workload
 from longstride.trainer.config import Config
 
 CUSTOMARY_BYTES = 14
-"""A parameter, in the checkpoints that most published figures count: they also hold the bfloat16 weights."""
+"""Bytes a parameter in the checkpoints that most published figures count, which also hold bfloat16 weights. Ours hold
+float32 weights and two moments: 12 bytes, or 10 with a bfloat16 first moment."""
 INDEX_ALLOWANCE = 1.5
 HEADROOM = 1.25
 _MARGIN = 1.05
@@ -18,14 +19,14 @@ _ROUND_FIGURES = (1, 1.25, 1.6, 2, 2.5, 3.15, 4, 5, 6.3, 8)
 
 @dataclass(frozen=True)
 class Reading:
-    """Bytes, and bytes a second over all hosts."""
+    """What reading the corpus needs. Sizes are in bytes, and rates in bytes a second over all hosts."""
 
     corpus_tokens: int
     corpus_bytes: int
     with_indexes: float
     mean_rate: float
     cold_start_rate: float
-    """To read the corpus, or a checkpoint if that is larger, within `cluster.targets.load`."""
+    """The rate that reads the corpus, or a checkpoint if that is larger, within `cluster.targets.load`."""
     target_rate: float
     cache_per_host: int
     cache_total: int
@@ -35,15 +36,15 @@ class Reading:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What checkpoints of one size take. Bytes, and bytes a second over all hosts."""
+    """What checkpoints of one size need. Sizes are in bytes, and rates in bytes a second over all hosts."""
 
     checkpoint_bytes: int
     copies: int
-    """Those kept, and the one being written."""
+    """The number of checkpoints that are kept, plus the one being written."""
     kept: int
     with_headroom: float
     workspace: float
-    """With the corpus and its indexes."""
+    """The shared storage in all: the checkpoints with their headroom, the corpus and its indexes."""
     archive_copies: int
     archive: int
     needed_rate: float
@@ -53,7 +54,7 @@ class Footprint:
 
 
 def acceptance_target(needed: float) -> float:
-    """The next round figure, of ten a decade, that leaves a margin over the rate needed."""
+    """The rate needed plus 5%, rounded up to one of `_ROUND_FIGURES` times a power of ten."""
     decade = 10.0 ** math.floor(math.log10(needed * _MARGIN))
     return next((figure * decade for figure in _ROUND_FIGURES if figure * decade >= needed * _MARGIN), 10 * decade)
 
@@ -109,7 +110,7 @@ def _milestones(config: Config, workload: Workload) -> int:
 
 
 def _archive_copies(config: Config, workload: Workload, timing: Timing) -> int:
-    """The last checkpoint is always among them."""
+    """How many checkpoints the archive will hold. The run's last is always among them."""
     archive = config.checkpoint.archive
     if archive.every == "never":
         return 1

@@ -1,4 +1,4 @@
-"""A plan as tables of text."""
+"""Formats a plan as tables of text."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""How long a run takes: its pace, and then the saves and failures on top."""
+"""Works out how long a run takes: its training speed, and then the time lost to saves and failures."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from longstride.trainer.costs.weight_groups import muon_flops
 
 DAY = 86400.0
 DEFAULT_MFU = 0.4
-"""For a device whose kernels we have no measurements of."""
+"""The MFU assumed for a device that has no published rates."""
 SHORTEST_DEFAULT_STEP = 0.05
 """A small model does not reach the default MFU, since its step is mostly overhead."""
 
@@ -26,7 +26,7 @@ SHORTEST_DEFAULT_STEP = 0.05
 @dataclass(frozen=True)
 class Timing:
     training_seconds: float
-    """With no save and no failure."""
+    """The whole run's time if there were no saves and no failures."""
     step_seconds: float
     interval: float
     """The training time between two saves, as `checkpoint.every` has it."""
@@ -35,7 +35,7 @@ class Timing:
     wall_seconds: float
     local_interval: float | None
     wall_seconds_range: tuple[float, float] | None = None
-    """From best to worst, if the pace is an estimate."""
+    """The best and the worst case, if the speed is an estimate."""
 
 
 def choose_timing(
@@ -47,18 +47,18 @@ def choose_timing(
     inputs: Inputs,
     compiled: StepTime | None,
 ) -> Timing:
-    """At a measured pace, else at `compile`'s estimate, else at the stated MFU, else at our own estimate."""
+    """Time the run at a measured speed, else at `compile`'s estimate, else at `cluster.mfu`, else at our estimate."""
     cluster, flops = config.cluster, workload.flops / machine.devices
     peak, muon = machine.peak_flops, muon_flops(config, machine.devices)
 
     def at_mfu(mfu: float, origin: str) -> float:
-        """A measured or compiled pace has Muon's products in it. Here they run at the rate of the model's."""
+        """The training time at this MFU. MFU leaves out Muon's matmuls, so they are added at the same FLOP/s."""
         rate = (peak or 0) * inputs.assumed("MFU", "share", mfu, origin)
         extra = muon and inputs.assumed("Muon's time in a step", "seconds", muon / rate, "its FLOPs at that MFU")
         return flops / rate + workload.steps * extra
 
     def estimated(seconds: list[float], origin: str) -> Timing:
-        """`seconds` of training at the likely, the best and the worst rates."""
+        """`seconds` has the training time in the likely, the best and the worst case."""
         if machine.target and machine.devices > machine.target.nvlink_domain:
             inputs.assumed("Network, for each GPU", "bytes/s", cluster.network, "cluster.network")
         inputs.assumed("MFU", "share", flops / (peak or math.inf) / seconds[0], origin)
@@ -114,13 +114,13 @@ def at_local_interval(times: SaveTimes, interval: float | None) -> SaveTimes:
 
 
 def count_saves(saving: SaveModel, interval: float, training_seconds: float) -> tuple[int, float]:
-    """In the whole run, and in a day with no failure."""
+    """The number of saves in the whole run, and in a day with no failure."""
     saves = math.ceil(round(training_seconds / interval, 6))
     return saves, min(saves, DAY / max(interval, saving.busy))
 
 
 def training_time_within(deadline: float, config: Config, workload: Workload, saving: SaveTimes) -> float:
-    """By bisection, since an interval in steps or tokens makes the waste depend on the pace."""
+    """The longest training time that meets the deadline. It bisects, since the waste may depend on the speed."""
     low, high = deadline * 1e-6, deadline
     for _ in range(60):
         middle = (low + high) / 2

@@ -1,4 +1,10 @@
-"""The share of a run's time that goes to saves and failures, and the interval between saves that makes it least."""
+"""Models the share of a run's time that saves and failures waste, and the save interval that minimizes it.
+
+With a stall d for each save, a mean time between failures M and an interval T, Young and Daly's best interval is
+`sqrt(2 d M) - d`. With a recovery R and a lag L, goodput is `T exp(-(R + L) / M) / (M (exp((T + d) / M) - 1))`. With a
+local tier the formula is applied twice, and the goodputs are multiplied: once for the local saves with every failure,
+and once for the run folder's saves with the failures that destroy every local copy.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,13 +23,13 @@ class SaveModel:
     """Training time lost to a save."""
     mtbf: float
     recovery: float = 0.0
-    """From a failure until training goes on: the restart and the restore."""
+    """The time from a failure until training goes on: detection, restart and restore."""
     lag: float = 0.0
     """Training that goes on before a save is on storage. A failure in this time loses that save too."""
     busy: float = 0.0
-    """From the start of a save until the next one can start."""
+    """The time from the start of a save until the next one can start."""
     local_goodput: float = 1.0
-    """What a local tier leaves. It bears every restart, and `mtbf` counts only the failures that it cannot mend."""
+    """The local tier's own goodput, which includes every restart. `mtbf` then counts only failures that lose it."""
     local_first_order_waste: float = 0.0
 
     @property
@@ -62,14 +68,14 @@ class LocalTimes:
     write: float
     restore: float
     lost_share: float
-    """Of the failures, those that take every copy of a piece."""
+    """The share of failures that destroy every local copy of some part of a checkpoint."""
     interval: float | None = None
-    """The best one, if it is unset."""
+    """The time between local saves. None means the best interval."""
 
 
 @dataclass(frozen=True)
 class SaveTimes:
-    """What the life of one checkpoint takes, in seconds."""
+    """The seconds that each step of saving and recovering takes, and the mean time between failures."""
 
     stall: float
     write: float
@@ -98,7 +104,7 @@ class SaveTimes:
         return SaveModel(local.stall, self.mtbf, recovery, local.write, local.stall + local.write)
 
     def faster(self, factor: float) -> "SaveTimes":
-        """On a store that reads and writes this many times faster."""
+        """These times on a store that reads and writes `factor` times faster."""
         return replace(self, write=self.write / factor, verify=self.verify / factor, restore=self.restore / factor)
 
     def _durable(self, stall: float, lag: float, busy: float) -> SaveModel:

@@ -1,4 +1,7 @@
-"""What a run trains on: its steps and tokens by the real recipe, and the size of its corpus, which need not exist."""
+"""Describes what a run trains on: its steps and tokens, and the size of its corpus, which need not exist yet.
+
+A source's size is its `stock`, else that of its shards on this machine, else one epoch of what the run draws.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The `cluster:` section: the machines that a run is meant for. `plan`, `compile` and `doctor` read it."""
+"""The `cluster:` section, which describes the machines that a run is meant for.
+
+`plan`, `compile` and `doctor` read it. Training reads `gpu_memory` for `model.remat: auto`, and the numbers of hosts
+and GPUs for XLA's scheduler.
+"""
 
 import re
 from typing import Annotated, Any
@@ -12,7 +16,7 @@ _RATE = re.compile(r"(.+?)(B */ *s|Bps)|(.+?)(?:b(?:it)? */ *s|bps)")
 
 
 def _rate(value: Any, bits: bool = False) -> int:
-    """A small b means bits. It is taken only for a network, which is sold that way, and is likely a slip elsewhere."""
+    """Parse a rate to bytes a second. A small b means bits, which only a network's rate may use."""
     match = _RATE.fullmatch(str(value).strip())
     if match and match[1]:
         return parse_bytes(f"{match[1]}B")
@@ -35,64 +39,67 @@ class FailureRecord(Section):
     """`count` unplanned stops in `time`, on `gpus` GPUs. A plan scales it to its own number of GPUs."""
 
     count: Positive
-    """Unplanned stops."""
+    """The number of unplanned stops in the record."""
     time: Duration
-    """In which they were counted."""
+    """The time over which the stops were counted."""
     gpus: Size | None = None
-    """This cluster's own number, if unset."""
+    """The number of GPUs on which the stops were counted. By default this cluster's own number."""
 
 
 class StorageConfig(Section):
     """The shared store that holds the corpus and the run folder, and the archive behind it."""
 
     size: Bytes | None = None
-    """Its capacity."""
+    """The capacity of the shared storage for the corpus and the run folder. `plan` warns if they need more."""
     read: Rate | None = None
-    """Over all hosts."""
+    """The shared storage's read rate, over all hosts. By default `plan`'s target, and at least 1 GB/s."""
     write: Rate | None = None
-    """Over all hosts."""
+    """The shared storage's write rate, over all hosts. By default `plan`'s target, and at least 1 GB/s."""
     archive_size: Bytes | None = None
-    """The archive's capacity."""
+    """The archive's capacity. `plan` warns if the run needs more."""
     side_files: Bytes = 0
-    """What you keep beside each archived checkpoint, such as logs and exports."""
+    """The size of what you keep beside each archived checkpoint, such as logs and exports."""
 
 
 class TargetsConfig(Section):
     """What the store must be fast enough for. The time until a checkpoint is usable is `checkpoint.deadline`."""
 
     load: Duration = 600.0
-    """To read the whole corpus, to fill a cold cache, and to restore a checkpoint."""
+    """The time allowed for each of: reading the whole corpus, a cold host's first batch, and a restore."""
     write: Duration = 300.0
-    """To write a checkpoint."""
+    """The time allowed for writing a checkpoint."""
 
 
 class ClusterConfig(Section):
     gpu: str | None = Field(default=None, max_length=64)
-    """Such as H100. By default the measured one, or else H100."""
+    """The GPU: A100, A100-40GB, H100, H100-PCIe, H100-NVL, H200, H200-NVL, B200, GB200, B300 or GB300. By default the
+    measured one, or else H100. For another, also set `gpu_memory` and `gpu_tflops`."""
     gpu_memory: Annotated[Bytes, Field(ge=1)] | None = None
-    """With `gpu_tflops`, describes a GPU that is not in the table, or corrects one that is."""
+    """One GPU's memory, in place of the data sheet's. `model.remat: auto` goes by it in training too."""
     gpu_tflops: float | None = Field(default=None, ge=1e-6, le=1e9)
-    """Its peak rate in the compute dtype."""
+    """One GPU's peak TFLOP/s in the compute dtype, in place of the data sheet's."""
     hosts: Size | None = None
-    """By default the measured number, or the fewest that the mesh needs."""
+    """The number of hosts. By default the measured number, or the fewest that the mesh needs."""
     gpus_per_host: Positive | None = None
-    """By default 8, or 4 in an NVL72 rack. With no `hosts` either, `plan` takes fewer for a small mesh."""
+    """GPUs in each host: by default 8, or 4 in an NVL72 rack. Without `hosts`, a small mesh gets fewer."""
     link: Rate | None = None
-    """At which a GPU sends within its NVLink domain. By default, what others have measured for that GPU."""
+    """The rate at which a GPU sends within its NVLink domain. By default a published measurement of that GPU."""
     network: NetworkRate = Field(default=None, validate_default=True)
-    """Of each GPU's port between hosts, in bits or bytes a second. By default 400 Gb/s."""
+    """The rate of each GPU's network port between hosts, in bits or bytes a second. By default 400 Gb/s."""
     price: float | None = Field(default=None, ge=0, le=1e9)
-    """Dollars for a GPU-hour."""
+    """Dollars for a GPU-hour. By default 2.50."""
     mfu: float | None = Field(default=None, ge=1e-6, le=1)
-    """The pace that a plan assumes, in place of its own estimate."""
+    """The MFU that `plan` assumes, like 0.45, in place of its own estimate. A measured speed wins over it."""
     deadline: Duration | None = None
-    """How long the whole run may take. The plan says if it does not, and what would cure that."""
+    """How long the whole run may take. If the run would take longer, `plan` says what would meet the deadline."""
     failures: FailureRecord | None = None
+    """A record of failures, which `plan` scales to this cluster's GPUs. Without one it takes
+    `checkpoint.mean_time_between_failures` if you changed that, or else Llama 3's 419 in 54 days on 16,384 GPUs."""
     detection: Seconds | None = None
-    """From a failure until it is noticed. By default `launch.heartbeat_timeout`."""
+    """The time from a failure until it is noticed. By default `launch.heartbeat_timeout`."""
     restart: Seconds = 300.0
-    """From then until the next step, less the time to restore."""
+    """The time from noticing a failure until the next step, without the restore. `status` shows real restarts."""
     save_stall: Seconds | None = None
-    """The training time lost to one asynchronous save."""
+    """The training time lost to one asynchronous save. By default 1 s plus a copy at 10 GB/s from each device."""
     storage: StorageConfig = StorageConfig()
     targets: TargetsConfig = TargetsConfig()

@@ -15,7 +15,7 @@ from jax._src import compilation_cache
 log = logging.getLogger(__name__)
 
 _FORMAT = "sha256v1"
-"""Ends each key, so that other programs that share the folder neither read our entries nor write them."""
+"""A suffix for each key, so that other programs that share the folder neither read our entries nor write them."""
 
 
 def check_cached_programs() -> None:
@@ -56,7 +56,7 @@ class _CheckedCache:
 
 
 def _checksum(key: str, program: bytes) -> bytes:
-    """It covers the key, so a sound program under another's name fails too."""
+    """The checksum covers the key, so an intact program that is stored under the wrong key fails too."""
     checksum = hashlib.sha256(key.encode())
     checksum.update(program)
     return checksum.digest()

@@ -1,4 +1,4 @@
-"""The least versions of cuDNN and NCCL, held against the copies that JAX has loaded, which need not be pip's."""
+"""Checks that the cuDNN and NCCL that JAX has loaded are new enough. They need not be the ones that pip installed."""
 
 import ctypes
 import logging
@@ -17,7 +17,7 @@ _BLACKWELL = 10.0
 
 
 class Libraries(NamedTuple):
-    """One rank's. A version is None if the library is missing, which JAX and XLA report themselves."""
+    """One rank's library versions. A version is None if the library is missing, which JAX and XLA report."""
 
     host: str
     nccl: int | None
@@ -41,7 +41,7 @@ def loaded_libraries(host: str) -> Libraries:
 
 
 def check_libraries(ranks: Sequence[Libraries], config: Config, gpus: int, compute_capability: float) -> None:
-    """If only some hosts have an old library, it is their fault, and a spare can take over."""
+    """An old library on every host is bad input. On only some hosts it is a fault, and a spare can take over."""
     problems = [" ".join(_problems(found, config, gpus, compute_capability)) for found in ranks]
     if all(problems):
         raise InputError(problems[0])
@@ -81,7 +81,7 @@ def _dotted(version: int) -> str:
 
 
 def _loaded(name: str) -> ctypes.CDLL | None:
-    """Under this name the loader gives the copy that the process has already, or else the one that XLA would get."""
+    """The copy of the library that this process has already loaded, or else the one that XLA would load."""
     try:
         return ctypes.CDLL(name)
     except OSError:

@@ -1,6 +1,6 @@
-"""Two readings of each process ride in the step's requests, which brings the largest of each to rank 0 for free.
+"""Brings the largest memory use and batch time of any process to rank 0, with no extra collective. Imports no JAX.
 
-Each is a logarithm in a field of bits above the requests, to within 0.3%. Imports no JAX.
+Each reading travels with the step's save and stop requests, as a logarithm in a field of bits, exact to 0.3%.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _PER_DOUBLING = 128
 _REFRESH_SECONDS = 0.25
-"""New bits cost a transfer to the devices, so quicker steps share a reading."""
+"""How often the readings are renewed. Each renewal costs a transfer to the devices."""
 
 
 class _Field(NamedTuple):
@@ -33,7 +33,7 @@ GAUGE_MASKS = tuple(field.most << field.shift for field in (_OWN_SECONDS, _MEMOR
 
 
 class Readings(NamedTuple):
-    """Under their names in metrics.jsonl."""
+    """The decoded readings, under their names in metrics.jsonl."""
 
     slowest_rank_seconds: float | None = None
     device_memory_bytes: float | None = None
@@ -51,7 +51,7 @@ class Gauges:
         self._bits, self._steps, self._total, self._read_at = 0, 0, own_seconds(), -math.inf
 
     def bits(self) -> int:
-        """Call it once a step."""
+        """The encoded readings. Call it once a step."""
         self._steps += 1
         if (now := time.monotonic()) >= self._read_at + _REFRESH_SECONDS:
             before, self._total, self._read_at = self._total, self._own_seconds(), now

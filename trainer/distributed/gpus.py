@@ -1,4 +1,4 @@
-"""Which of a host's GPUs a process takes. Decided before JAX starts, since JAX opens all that it sees."""
+"""Decides which of a host's GPUs a process takes. This happens before JAX starts, since JAX opens all that it sees."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ _FABRIC_LINE = re.compile(r"^([0-9a-f-]{32,36}), (\d+)$", re.MULTILINE | re.IGNO
 
 
 def visible_gpus(env: Mapping[str, str], on_host: int | None = None) -> int:
-    """`on_host` is what another host has said that it sees."""
+    """How many GPUs a process with this environment sees. For another host, `on_host` is the count that it reported."""
     if (env.get("JAX_PLATFORMS") or "cuda").split(",")[0] not in ("cuda", "gpu"):
         return 0
     if (listed := _listed(env)) is not None:
@@ -27,14 +27,14 @@ def visible_gpus(env: Mapping[str, str], on_host: int | None = None) -> int:
 
 @functools.cache
 def driver_gpus() -> dict[str, str]:
-    """The PCI address of each GPU that this process may open, by its UUID. CUDA numbers like GPUs in this order."""
+    """The PCI address of each GPU that this process may open, by UUID, in the order in which CUDA numbers them."""
     lines = _DRIVER_LINE.findall(_ask_driver("uuid,pci.bus_id"))
     return {uuid: f"{int(domain, 16):04x}:{rest.lower()}" for uuid, domain, rest in lines}
 
 
 @functools.cache
 def nvlink_domain() -> str:
-    """The same on hosts that NVLink joins, as in an NVL72 rack. Other GPUs have no cluster, or one of all zeros."""
+    """An id that is the same on hosts that NVLink joins, as in an NVL72 rack. Empty on any other host."""
     found = _FABRIC_LINE.search(_ask_driver("fabric.clusterUuid,fabric.cliqueId"))
     return f"{found[1]}.{found[2]}" if found and found[1].strip("0-") else ""
 
@@ -50,7 +50,7 @@ def _ask_driver(fields: str) -> str:
 
 
 def pci_addresses(env: Mapping[str, str], indices: Iterable[int]) -> list[str | None]:
-    """Of these among the visible GPUs. None for one that the driver does not list, such as a MIG instance."""
+    """The PCI addresses of these visible GPUs. None for one that the driver does not list, such as a MIG instance."""
     gpus, listed = driver_gpus(), _listed(env)
     numbered = {str(number): address for number, address in enumerate(gpus.values())}
     return [
@@ -60,7 +60,7 @@ def pci_addresses(env: Mapping[str, str], indices: Iterable[int]) -> list[str | 
 
 
 def own_gpus(env: Mapping[str, str], visible: int, local: LocalRank, wanted: int | None) -> list[int] | None:
-    """Indices among the visible GPUs, or None for all of them."""
+    """This process's GPUs, as indices among the visible ones. None means all of them."""
     if visible == 0:
         return None
     if _has_gpus_to_itself(env, visible):
@@ -76,7 +76,7 @@ def own_gpus(env: Mapping[str, str], visible: int, local: LocalRank, wanted: int
 
 
 def _listed(env: Mapping[str, str]) -> list[str] | None:
-    """Numbers or the starts of UUIDs. CUDA reads the list up to the first entry that is neither."""
+    """The numbers or UUID prefixes in `CUDA_VISIBLE_DEVICES`. CUDA stops at the first entry that is neither."""
     if (text := env.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     return list(itertools.takewhile(re.compile(r"\d+$|GPU-|MIG-").match, map(str.strip, text.split(","))))

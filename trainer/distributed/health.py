@@ -1,4 +1,4 @@
-"""A few matrix products on this process's own devices, which show whether they are right and how fast they are."""
+"""Runs a few matmuls on this process's own devices, to detect silent data corruption and to measure their speed."""
 
 import functools
 import time
@@ -13,7 +13,7 @@ from longstride.data.base.lock import machine_name
 from longstride.trainer.distributed.peers import Peers
 
 PROBE_EVERY = 16
-"""In steps, so that all ranks pause together."""
+"""Steps between two timings. Counting steps makes all ranks pause together."""
 _REMEMBERED = 10
 
 
@@ -35,20 +35,20 @@ class DeviceProbe:
         peers.decide("the health check", self._find_fault, judge)
 
     def measure(self) -> tuple[float, float] | None:
-        """Call it while the devices are idle. Returns the best and the second worst of the last ten times."""
+        """Time the idle devices once. Returns the best and the second worst of the last ten times, once it has ten."""
         started = time.perf_counter()
         jax.block_until_ready([sum_products(operand, self._repeats) for operand in self._operands])
         self._seconds.append(round(time.perf_counter() - started, 6))
         return (min(self._seconds), sorted(self._seconds)[-2]) if len(self._seconds) == _REMEMBERED else None
 
     def _find_fault(self) -> str | None:
-        """Small whole numbers make the products exact, and Freivalds' test checks them with one vector."""
+        """Small whole numbers make the matmuls exact, and Freivalds' test checks them with one vector."""
         vector = np.random.default_rng(1).integers(1, 1000, len(self._matrix)).astype(np.float64)
         once = self._matrix @ vector
         expected = self._repeats * (self._matrix @ once) + self._repeats // 2 * once.sum()
         for operand in self._operands:
             if not np.array_equal(np.asarray(sum_products(operand, self._repeats)) @ vector, expected):
-                return f"{operand.device} on {machine_name()} got a matrix product wrong in the health check"
+                return f"{operand.device} on {machine_name()} got a matmul wrong in the health check"
         return None
 
 

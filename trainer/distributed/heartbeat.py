@@ -1,4 +1,4 @@
-"""What a rank tells the agent on its host: a small local file, rewritten at each change of phase.
+"""A rank's heartbeat: a small local file that it rewrites at each change of phase, and that its agent reads.
 
 Imports only the standard library, so that an agent starts at once.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 HEARTBEAT_FILE_VARIABLE = "LONGSTRIDE_PULSE_FILE"
 """The variable that names the file. A process that has it is supervised."""
 KEPT_SUFFIX = ".kept"
-"""Of the files beside it that a rank leaves for the next attempt."""
+"""The suffix of files that a rank leaves beside its heartbeat file for the next attempt."""
 STACKS_SIGNAL = signal.SIGUSR2
 _SIZE = 512
 
@@ -30,7 +30,7 @@ class Heartbeat(NamedTuple):
     own: float = 0.0
     """Seconds so far in which the rank waited for no other: it got a batch ready, or was suspended."""
     probe: tuple[float, float] | None = None
-    """The best and the second worst of the recent times that its devices took for the same products."""
+    """The best and the second worst of the recent times that its devices took for the test matmuls."""
 
     def __str__(self) -> str:
         return f"phase {self.phase}" + ("" if self.step is None else f" after step {self.step}")

@@ -1,6 +1,6 @@
-"""Lists of hosts in Slurm's notation: `a,b`, `node[01-04,09]`, `rack[1-2]-gpu[1-8]`.
+"""Expands lists of hosts in Slurm's notation: `a,b`, `node[01-04,09]`, `rack[1-2]-gpu[1-8]`.
 
-The order decides the ranks, and ClusterShell's NodeSet sorts it (`b,a` gives a, b). python-hostlist is under the GPL.
+No library fits. The order decides the ranks, but ClusterShell's NodeSet sorts it, and python-hostlist is under the GPL.
 """
 
 import itertools

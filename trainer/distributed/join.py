@@ -1,4 +1,4 @@
-"""Makes this process one of a job's ranks, and checks that the ranks are alike."""
+"""Makes this process one of a job's ranks, and checks that all ranks have the same versions, config and devices."""
 
 import contextlib
 import json
@@ -104,7 +104,7 @@ def check_devices(found: list[tuple[str, int, str]], wanted: int | None, expect_
 
 
 def check_shared_folder(peers: Peers, folder: Path) -> None:
-    """Fail on all ranks unless each sees a file that rank 0 has just made in `folder`, and its lock keeps them out."""
+    """Fail on all ranks unless each sees a file that rank 0 has just made in `folder`, and cannot take its lock."""
     if peers.size == 1:
         return
 
@@ -130,13 +130,13 @@ def check_shared_folder(peers: Peers, folder: Path) -> None:
 
 
 def bypass_proxy(host: str) -> None:
-    """gRPC would reach the coordinator through the site's `https_proxy`. Other clients still go through it."""
+    """Keep gRPC from reaching the coordinator through the site's `https_proxy`. Other clients still use the proxy."""
     others = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112  gRPC's own spelling.
     os.environ["no_grpc_proxy"] = ",".join(filter(None, (host, others)))  # noqa: SIM112
 
 
 def _prepare_for_gpus(own: Sequence[int]) -> None:
-    """An agent has bound its ranks already. Under `srun` or `mpirun`, only now is it known which GPUs are whose."""
+    """Bind this process to the cores beside its GPUs. An agent has done so already; `srun` and `mpirun` have not."""
     if own and (cores := numa.cores_beside(pci_addresses(os.environ, own))):
         numa.bind(cores)
     if len(own) > 1:  # NVIDIA's advice: one thread's cudaFree can otherwise deadlock with another's collective.

@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 def kept_catalog(name: str, open_catalog: Callable[[], Catalog]) -> dict[str, Any]:
-    """As JSON. An agent serves one config. Readers refuse a file that was written after the listing."""
+    """The catalog as JSON, from an earlier attempt if one left it. Readers refuse a shard newer than the listing."""
     if not (heartbeat_file := os.environ.get(HEARTBEAT_FILE_VARIABLE)):
         return open_catalog().to_json()
     path = Path(heartbeat_file).with_name(name + KEPT_SUFFIX)
-    with contextlib.suppress(OSError, zlib.error):  # zlib's checksum vouches for the list.
+    with contextlib.suppress(OSError, zlib.error):  # zlib's checksum detects a damaged list.
         kept = dict(json.loads(zlib.decompress(path.read_bytes())))
         log.info("Using the list of the %s shards from an earlier attempt.", name)
         return kept

@@ -24,13 +24,13 @@ def cores_beside(addresses: Iterable[str | None]) -> set[int] | None:
 
 
 def choose_cores(near: set[int], allowed: set[int]) -> set[int] | None:
-    """With under half of the node's cores, Slurm or the user has chosen them, and fewer still could starve a rank."""
+    """The near cores that are allowed. None if that is under half of them, since fewer cores could starve a rank."""
     usable = near & allowed
     return usable if 2 * len(usable) >= len(near) and usable != allowed else None
 
 
 def bind(cores: Collection[int]) -> None:
-    """All of this process's threads. Those that start later inherit it."""
+    """Bind all of this process's threads to these cores. Threads that start later inherit the binding."""
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(int(thread), cores)

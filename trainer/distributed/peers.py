@@ -1,5 +1,8 @@
-"""Agreement among a job's processes through JAX's coordination service. No collective is launched, so any thread may
-use it. In an exchange each process sends one small message to the leader and gets one back."""
+"""Lets a job's processes agree on decisions, through JAX's coordination service.
+
+Each process sends one small message to the leader, which is rank 0, and gets one back. No collective is launched, so
+any thread may use this.
+"""
 
 import contextlib
 import json
@@ -19,7 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _LARGEST_MESSAGE = 1000
 _GROUP = 30
-"""So many ranks share a 32-bit counter, in which each sets its bit when it arrives."""
+"""This many ranks share a 32-bit counter, in which each sets its bit when it arrives."""
 
 
 class Peers:
@@ -127,7 +130,7 @@ class Peers:
             outcome = self._wait_for(self._key("all"), 2 * self.timeout)
         if contribute is None and outcome and "error" in outcome:
             self.together(what)  # The leader may exit with this error, and the others must have it by then.
-        # Ranks may fail in different ways. All must then take the same turn, so the leader's choice counts.
+        # Ranks may fail in different ways. All must raise the same kind of error, so the leader's choice counts.
         if failure is not None and (outcome is None or outcome["kind"] == _kind_of(failure)):
             raise failure
         if outcome is None:
@@ -135,7 +138,7 @@ class Peers:
         return _unpack(outcome)
 
     def _arrive(self, message: dict[str, Any]) -> None:
-        """The last of a group tells the leader. A rank with nothing to say makes only one call."""
+        """Post this rank's message, if it has one, and count the rank in. The last of a group tells the leader."""
         if message:
             self._send(f"r/{self.rank}", message)
         group, bit = divmod(self.rank, _GROUP)
@@ -176,8 +179,10 @@ class Peers:
         return [_unpack(messages.get(rank, {})) for rank in range(self.size)]
 
     def _wait_for(self, key: str, seconds: float) -> dict[str, Any] | None:
-        """One call for the whole wait. The service still answers a call that has timed out, so short ones would fill
-        a slow link with copies of a value that none of them receives."""
+        """Wait for a key in one call, and return None on a timeout.
+
+        The service still answers calls that have timed out, so polling would fill a slow link with copies of the value.
+        """
         try:
             sent = within(seconds + 60, key, lambda: self._client.blocking_key_value_get_bytes(key, int(seconds * 1e3)))
         except Exception as error:

@@ -35,7 +35,7 @@ class PhaseTracker:
     def __init__(self, config: Config) -> None:
         deadlines = config.launch.deadlines
         self._deadlines = {name: float(seconds) for name, seconds in deadlines}
-        # A rank may wait for rank 0 and then with it for the others. The rendezvous names who is missing; let it.
+        # A rank may wait for rank 0, and then for the others. Leave the rendezvous time to name the missing ranks.
         self._deadlines |= {"join": 2 * deadlines.join + _JOIN_MARGIN, "exit": _EXIT_SECONDS}
         self._run_dir, self._rank = Path(config.run.dir), find_rank_info(os.environ).rank
         self._phases = ["start"]
@@ -56,7 +56,7 @@ class PhaseTracker:
         self._beat()
 
     def begin(self, events: Events, step: int) -> None:
-        """The run folder is ours and the state after `step` is restored. Called again after going back."""
+        """Note that the state after `step` is restored and training begins. It is called again after a rewind."""
         if self._on_gpu and not self._is_listening:
             import jax.monitoring
 
@@ -81,7 +81,7 @@ class PhaseTracker:
             self._beat()
 
     def note_launch(self) -> None:
-        """A step is about to go to the devices. Since it asked for the batch, this rank has waited for no other."""
+        """Note that a step is about to launch. The time since the rank asked for its batch counts as its own."""
         if self._batch_began is not None:
             own, self._batch_began = self._heartbeat.own + time.monotonic() - self._batch_began, None
             self._heartbeat = self._heartbeat._replace(own=own)
@@ -124,7 +124,7 @@ class PhaseTracker:
         self._watchdog = self._heartbeat_file = None
 
     def _note_program(self, event: str, duration_secs: float, **_: str | int) -> None:
-        """Its first run may start NCCL for another group of GPUs, and the steps behind it then wait for minutes."""
+        """A new program's first run may start NCCL for another group of GPUs, which can delay steps by minutes."""
         if event == _NEW_PROGRAM:
             self._regular_steps = 0
 

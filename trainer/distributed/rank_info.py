@@ -1,4 +1,9 @@
-"""Finds this process's rank and its job's size, in our own variables, Open MPI's, Slurm's or Kubeflow's."""
+"""Finds this process's rank and its job's size in the environment, so that `train` also runs with no supervisor.
+
+The first of these that is set wins: LONGSTRIDE_RANK and LONGSTRIDE_PROCESSES; Open MPI's variables; those of a Slurm
+step; Kubeflow's JAX_PROCESS_ID, JAX_NUM_PROCESSES and JAX_COORDINATOR_ADDRESS. LONGSTRIDE_COORDINATOR=HOST:PORT
+overrides rank 0's address, and is needed with our own variables or with Open MPI 5 on several hosts.
+"""
 
 import contextlib
 import ipaddress
@@ -16,7 +21,7 @@ from longstride.trainer.distributed.hostlist import expand_hosts
 RANK, PROCESSES, COORDINATOR = "LONGSTRIDE_RANK", "LONGSTRIDE_PROCESSES", "LONGSTRIDE_COORDINATOR"
 HOST = "LONGSTRIDE_HOST"
 PORTS = range(20000, 32000)
-"""Below the ports that Linux gives to outgoing connections."""
+"""The ports that a job listens on. They lie below those that Linux gives to outgoing connections."""
 _MAX_PROCESSES = 1_000_000
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # The batch script and salloc's shell have step numbers above this.
 
@@ -58,12 +63,12 @@ def find_rank_info(env: Mapping[str, str]) -> RankInfo:
 
 
 def host_name(env: Mapping[str, str]) -> str:
-    """As the launcher knows this host."""
+    """This host's name, as the launcher knows it."""
     return env.get(HOST) or env.get("SLURMD_NODENAME") or machine_name()
 
 
 def unused_slurm_tasks(env: Mapping[str, str]) -> int:
-    """How many tasks Slurm's variables speak of, when this process was not started as one of them."""
+    """`SLURM_NTASKS` if this process was not started as one of those tasks, and otherwise 0."""
     tasks = env.get("SLURM_NTASKS", "")
     return int(tasks) if tasks.isdecimal() and not find_rank_info(env).origin else 0
 

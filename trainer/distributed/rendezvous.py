@@ -1,6 +1,7 @@
-"""A rendezvous on the coordinator's port, before JAX takes it.
+"""The ranks' first meeting, on the coordinator's port and before JAX takes that port. It has no authentication.
 
-JAX aborts when a peer is late, and cannot talk to a peer of another version. This finds both first, and says who.
+JAX aborts when a peer is late, and cannot talk to a peer of another version. The rendezvous finds both problems first,
+and names the rank.
 """
 
 import contextlib
@@ -79,7 +80,7 @@ def list_ranks(ranks: Sequence[int]) -> str:
 
 
 def allow_many_sockets() -> None:
-    """One socket a peer soon passes the customary soft limit of 1,024 open files."""
+    """Raise the soft limit on open files to the hard one. A socket for each peer soon passes the usual 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -104,7 +105,7 @@ def _lead(info: RankInfo, me: Member, timeout: float) -> dict[str, Any]:
 
 
 def _with_settings(me: Member, arrived: Sequence[tuple[Member, socket.socket]]) -> list[Member]:
-    """A rank sends only the digest of its settings. The first with a digest that is new is asked for them."""
+    """Fill in each member's settings. Ranks send only a digest, so one rank is asked for each unknown digest."""
     known = {_digest(me.settings): me.settings}
     for member, connection in arrived:
         if (digest := member.settings.get("digest")) is not None and digest not in known:

@@ -23,7 +23,7 @@ _APPEAR_SECONDS = 15.0
 
 
 def write_parts(folder: Path, parts: Sequence[bytes]) -> str:
-    """Return the file's name: its hash, and a random tail, since NFS remembers that an earlier name was removed."""
+    """Write a file and return its name. The name has a random tail, since NFS remembers that a name was removed."""
     packed = [zlib.compress(part, 1) for part in parts]
     offsets = itertools.accumulate(map(len, packed), initial=8 * (len(parts) + 1))
     content = b"".join([struct.pack(f"<{len(parts) + 1}Q", *offsets), *packed])
@@ -33,7 +33,7 @@ def write_parts(folder: Path, parts: Sequence[bytes]) -> str:
 
 
 def read_part(path: Path, number: int) -> bytes:
-    """zlib's checksum vouches for what is returned."""
+    """Read one part of a file. zlib's checksum detects any damage."""
     await_file(path)
     with path.open("rb", buffering=0) as file:
         start, stop = struct.unpack("<2Q", os.pread(file.fileno(), 16, 8 * number))

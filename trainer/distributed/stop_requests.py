@@ -41,7 +41,7 @@ class RequestFile:
         self._path, self._next_look, self._is_taken = path, 0.0, False
         self._seen: int | None = None
         self._served: int | None = None
-        """These two are times of the file, so that one that is touched again asks again."""
+        """`_seen` and `_served` are modification times, so touching the file again makes a new request."""
 
     def is_waiting(self) -> bool:
         if (now := time.monotonic()) >= self._next_look:
@@ -49,7 +49,7 @@ class RequestFile:
         return self._seen not in (None, self._served)
 
     def take(self) -> None:
-        """The work begins."""
+        """Note that work on the waiting request has begun."""
         if self._seen not in (None, self._served):
             self._served, self._is_taken = self._seen, True
 

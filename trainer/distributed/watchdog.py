@@ -22,8 +22,8 @@ class Watchdog:
     def __init__(self, rank: int, current: Callable[[], Heartbeat]) -> None:
         self._rank, self._current = rank, current
         self._closed = threading.Event()
-        # A call that hangs while it holds the interpreter's lock stops this thread too, so the kernel's alarm stands
-        # behind it. Not on a terminal, where the alarm would ring for a job that was only suspended with Ctrl-Z.
+        # A call that hangs while it holds the interpreter's lock stops this thread too, so SIGALRM is the
+        # fallback. It is off on a terminal, where it would kill a job that was only suspended with Ctrl-Z.
         self._has_alarm = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not os.isatty(_STDERR)
         if self._has_alarm:
             faulthandler.register(signal.SIGALRM, file=_STDERR, chain=True)

@@ -1,1 +1,1 @@
-"""The ways to start agents on hosts. `base.py` has what each must provide."""
+"""The back ends, which are the ways to start agents on hosts. `base.py` says what each must provide."""

@@ -1,4 +1,4 @@
-"""What the supervisor needs from a way to run on hosts. It never asks which one is in use.
+"""The interface between the supervisor and a back end, such as ssh or Slurm. The supervisor treats all alike.
 
 To add one, write a `Backend` and select it in `cluster.py`. If its agents call the supervisor, use `calling.py`.
 """
@@ -39,7 +39,7 @@ class AgentGroup:
         return False
 
     def close(self, patience: float) -> None:
-        """Called once all links are hung up."""
+        """Release the group's resources. It is called once all links are hung up."""
 
     def review(self, verdict: AttemptVerdict, working: set[Link], ended_later: set[str]) -> AttemptVerdict:
         """After `close`: correct the verdict on an attempt that used the links `working`."""
@@ -47,12 +47,12 @@ class AgentGroup:
 
 
 class Backend(Protocol):
-    """The methods that have a body are right for a back end without a scheduler."""
+    """A way to start agents on hosts. The default methods suit a back end that has no scheduler."""
 
     hosts: tuple[str, ...]
     spares: tuple[str, ...] = ()
     is_local: bool = False
-    """The hosts are only names for processes on this machine."""
+    """Whether the hosts are only names for processes on this machine."""
     job: str | None = None
     """The scheduler's id of the job, which a requeue keeps."""
     was_requeued: bool = False
@@ -70,19 +70,19 @@ class Backend(Protocol):
         return hosts
 
     def present(self) -> Sequence[str] | None:
-        """Where a scheduler adds and removes hosts: those that can take ranks now, in the order to use them."""
+        """The hosts that can take ranks now, in the order to use them. None if the set of hosts is fixed."""
         return None
 
     def evicted(self) -> Collection[str]:
-        """The hosts that the scheduler has taken back, or has given notice of that."""
+        """The hosts that the scheduler has taken back, or has announced that it will."""
         return ()
 
     def before_attempt(self) -> None:
-        """Called by a supervisor that keeps a run alive."""
+        """The supervisor calls this before it starts each attempt."""
         return
 
     def seconds_left(self) -> float:
-        """Until the scheduler ends the job."""
+        """The time until the scheduler ends the job."""
         return math.inf
 
     def requeue(self, bad_hosts: Collection[str], is_ending: Callable[[], bool]) -> None:

@@ -1,4 +1,7 @@
-"""For agents that a scheduler starts: each opens a connection to the supervisor, and proves itself with a secret."""
+"""Accepts connections from agents that a scheduler has started. Each agent identifies itself with a secret.
+
+The connection is not encrypted.
+"""
 
 import contextlib
 import queue
@@ -46,7 +49,7 @@ class Switchboard:
 
 
 class CallingAgents(AgentGroup):
-    """Listens on `port`. The agents learn of it from `wire.CONTACT_VARIABLE`."""
+    """A group whose agents connect to `port`, which they learn from `wire.CONTACT_VARIABLE`."""
 
     def __init__(self, hosts: Iterable[str], port: int, secret: str) -> None:
         super().__init__(*map(Link, hosts))

@@ -22,16 +22,16 @@ class Handover:
     options: LaunchOptions
     overrides: list[str]
     variables: dict[str, str]
-    """What the two above lack."""
+    """The values that were hidden in `options` and `overrides`, by the variable that carries each."""
 
 
 def may_show(name: str, value: str) -> bool:
-    """Of a variable."""
+    """Whether a script or manifest may show this environment variable's value."""
     return name.startswith(_SETTINGS) and not is_secret(name, value)
 
 
 def hand_over(options: LaunchOptions, overrides: Sequence[str]) -> Handover:
-    """A variable goes under a name of ours, so that a `PATH` that is meant for the ranks does not act on sbatch."""
+    """Hide possible secrets. Variables get our prefix, so that a `PATH` meant for the ranks does not affect sbatch."""
     shown_env, shown, variables = [], [], {}
     for item in {item.partition("=")[0]: item for item in options.env or ()}.values():
         name, equals, value = item.partition("=")

@@ -1,4 +1,4 @@
-"""Processes on this machine. With `--processes`, each stands for a host of its own."""
+"""The back end for processes on this machine. With `--processes`, each process counts as a separate host."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Hosts that are reached over ssh. Each agent talks through the input and output of its own connection."""
+"""The back end for hosts that are reached over ssh. Each agent talks through its own connection's input and output."""
 
 import re
 import shlex

@@ -1,1 +1,4 @@
-"""An Indexed Job. `manifests` and `submit` run where the user is; `pod`, `head` and `backend` run in its pods."""
+"""Runs a job as a Kubernetes Indexed Job.
+
+`manifests` and `submit` run on the user's machine. `pod`, `head` and `backend` run in the pods.
+"""

@@ -1,4 +1,4 @@
-"""The pods of the Job that this process runs in. A host is a node, and is there while a pod on it keeps calling."""
+"""The supervisor's back end inside a Job. A host is a node, and is present while a pod on it keeps reporting."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ from longstride.trainer.distributed.rendezvous import allow_many_sockets
 
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 5.0
-"""For the pods that are running to call, before a spare that was quicker gets the ranks of one."""
+"""How long to wait for all running pods to connect, so that a quicker spare does not take another pod's ranks."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Caller:
 
 
 class KubernetesBackend(Backend):
-    was_requeued = True  # A new launch is a new Job, so any supervisor with the same id was of this launch.
+    was_requeued = True  # Each launch is a new Job, so an earlier supervisor with this id belongs to this launch.
 
     def __init__(self, options: LaunchOptions) -> None:
         self.job, self._file, pods = os.environ[JOB], Path(os.environ[CONTACT_FILE]), int(os.environ[PODS])
@@ -109,6 +109,6 @@ class _PodAgents(CallingAgents):
                 caller.line.sendall(f"{reply} {os.environ[ADDRESS]} {port} {secret} {node}\n".encode())
 
     def admit(self) -> dict[Link, str]:
-        """Also names agents that did call, so that an idle one is hung up on and its pod can leave."""
+        """Return every agent whose pod is leaving, even a connected one. Hanging up on it lets the pod exit."""
         super().admit()
         return {self.links[node]: "its pod is gone" for node, caller in self._callers.items() if not caller.is_usable}

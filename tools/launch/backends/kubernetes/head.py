@@ -1,4 +1,4 @@
-"""Runs the Job's command in the pod that leads, and gives its final verdict an exit code that no crash has."""
+"""Runs the Job's command in the leading pod. A failure that no restart can cure exits 86, which fails the Job."""
 
 import contextlib
 import io

@@ -1,4 +1,9 @@
-"""The objects of a Job, as plain values. It contacts no cluster, and reads only the config and the `--pod` file."""
+"""Builds a Job's manifests as plain values. It contacts no cluster, and reads only the config and the `--pod` file.
+
+The Job is named after the run folder, so a run has only one. The merged config goes into a ConfigMap, and whatever may
+be a secret into a Secret. Crashed pods are replaced until `launch.max_failures` plus twice the number of pods have
+failed.
+"""
 
 import hashlib
 import json
@@ -40,9 +45,9 @@ class Manifests:
     job: Object
     others: list[Object]
     secret: Object
-    """Its `stringData` may be empty. It is never printed."""
+    """The Secret, which is never printed. Its `stringData` may be empty."""
     hidden_keys: list[str]
-    """Of the config, whose values are in the Secret."""
+    """The config keys whose values are in the Secret."""
     run_dir: PurePosixPath
 
     @property
@@ -56,7 +61,7 @@ class Manifests:
 def make_manifests(
     command: str, source: str, overrides: Sequence[str], flags: Sequence[str], options: LaunchOptions
 ) -> Manifests:
-    """For a Job that runs `longstride COMMAND`. The config is only checked here: its paths are those of the pods."""
+    """Build a Job that runs `longstride COMMAND`. The config's paths are those of the pods, so none is opened here."""
     if not options.image or not options.volume:
         raise InputError("--kubernetes needs --image, and --volume CLAIM:PATH for storage that all pods share.")
     values = apply_overrides(read_values(source), overrides)
@@ -132,7 +137,7 @@ def _job_spec(pods: int, template: Object, config: Config) -> Object:
         "completions": pods,
         "parallelism": pods,
         "backoffLimit": failures,
-        # With this, a pod's replacement waits only for its own index's failures. Else evictions add up to minutes.
+        # This makes the back-off count each index separately. Otherwise evictions add up to a wait of minutes.
         "backoffLimitPerIndex": failures,
         "podFailurePolicy": {"rules": [on_exit("FailJob", pod.FINAL), disrupted, on_exit("Ignore", Exit.PREEMPTED)]},
         "successPolicy": {"rules": [{"succeededCount": 1}]},  # Only the supervisor's pod exits 0.
@@ -177,7 +182,7 @@ def _environment(shown: Mapping[str, str], hidden: Sequence[str], secret: str) -
 
 
 def _take_secrets(values: Object, config: Config) -> dict[str, str]:
-    """Removes the keys that a saved config would hide some of, and returns them with their values as overrides."""
+    """Remove from `values` each key that may hold a secret, and return those keys with their values as JSON."""
     require_secrets("log.alert_command", config.log.alert_command)
     shared, whole = config.model_dump(mode="json"), config.model_dump(mode="json", context=WITH_SECRETS)
     return {
@@ -229,7 +234,7 @@ def _toleration(text: str) -> Object:
 def _read_patch(path: Path) -> Object:
     if not isinstance(texts := read_yaml(path), dict) or not texts or texts.keys() - {"metadata", "spec"}:
         raise InputError(f"--pod {path} must hold part of a pod's template: the keys metadata and spec, or one.")
-    try:  # Again, now that its size is known to be sane, for its numbers and booleans.
+    try:  # `read_yaml` has checked the size, but returns text. Parse again to get numbers and booleans.
         patch: Object = json.loads(json.dumps(yaml.safe_load(path.read_bytes())))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise InputError(f"--pod {path} holds something that JSON cannot: {error}") from error
@@ -237,7 +242,7 @@ def _read_patch(path: Path) -> Object:
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """As kubectl patches: mappings merge, and so do the items of lists that have the same name. Others are added."""
+    """Merge as a kubectl patch does: mappings by key, and list items by `name`. Other list items are appended."""
     if isinstance(theirs, dict):
         if isinstance(name := theirs.get("name"), str) and "value" in theirs and is_secret(name, str(theirs["value"])):
             raise InputError(f"--pod: {name} may be a secret, which the manifest would show. Use --secret or --env.")
@@ -266,7 +271,7 @@ def _without_empty(fields: Object) -> Object:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` in a container's arguments and variables."""
+    """Escape `$`, since Kubernetes expands `$(NAME)` in a container's arguments and variables."""
     return text.replace("$", "$$")
 
 
@@ -275,7 +280,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """kubectl takes more words for numbers and booleans than PyYAML does, such as `1e3` and `y`."""
+        """Quote freely, since kubectl reads words such as `1e3` and `y` as numbers and booleans."""
         style = "|" if "\n" in text else None if re.fullmatch(r"[A-Za-z/][\w./-]+", text) else '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 

@@ -1,7 +1,7 @@
 """The first process of every pod: `python -m ...pod COMMAND ARGUMENTS`. It imports nothing heavy.
 
-It stays in touch with the supervisor, and starts an agent whenever that asks for one. If there is no supervisor, the
-pod that gets a lock on the shared volume runs it: index 0 tries at once, and the others after `PATIENCE`. They must,
+It stays connected to the supervisor, and starts an agent whenever the supervisor asks. If there is no supervisor, the
+pod that gets a lock on the shared volume runs one. Index 0 tries at once, and the others after `PATIENCE` seconds,
 since Kubernetes does not replace a pod that is still Terminating on a dead node.
 """
 
@@ -24,10 +24,11 @@ from longstride.tools.launch.backends.base import AGENT, python_command
 FINAL = 86
 """The exit code that fails the Job. Neither Python nor a signal gives it."""
 CONTACT_FILE = "LONGSTRIDE_CONTACT_FILE"
-"""The supervisor writes `ADDRESS PORT SECRET REPLY` there. A pod proves itself with the one, and it with the other."""
+"""Names the file in which the supervisor writes `ADDRESS PORT SECRET REPLY`, for the pods' user alone to read. A pod
+identifies itself with SECRET, and the supervisor with REPLY."""
 ADDRESS, JOB, PODS, PATIENCE = "LONGSTRIDE_POD_ADDRESS", "LONGSTRIDE_JOB", "LONGSTRIDE_PODS", "LONGSTRIDE_PATIENCE"
 ONCE = "LONGSTRIDE_ONCE"
-"""Set for a command that is not `launch`. Only index 0 runs it, and its user waits for the result."""
+"""Set for `doctor` and `drill`. Only index 0 runs such a command, and the user waits for its result."""
 _HEAD = "longstride.tools.launch.backends.kubernetes.head"
 _CALL_SECONDS = 2.0
 
@@ -37,7 +38,7 @@ class Pod:
         self._arguments, self._index = arguments, int(os.environ["JOB_COMPLETION_INDEX"])
         self._file, self._patience = Path(os.environ[CONTACT_FILE]), float(os.environ[PATIENCE])
         self._head = self._agent = 0
-        """Process ids, or 0."""
+        """The process ids of the supervisor and the agent, or 0 while that process is not running."""
         self._code: int | None = None
         self._line: socket.socket | None = None
         self._contact: list[str] = []
@@ -62,7 +63,7 @@ class Pod:
         return Exit.PREEMPTED if self._code is None else self._code
 
     def _leave(self) -> None:
-        """The supervisor hears of it, has all ranks save, and then hangs up on this pod's agent."""
+        """Begin to shut down. The supervisor then has all ranks save, and hangs up on this pod's agent."""
         self._is_leaving = True
         if self._head:
             with contextlib.suppress(ProcessLookupError):
@@ -94,7 +95,7 @@ class Pod:
             lock = contextlib.ExitStack() if ONCE in os.environ else try_lock(self._file.with_suffix(".lock"))
         except (OSError, InputError) as error:
             if isinstance(error, OSError) and error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                raise  # It may pass.
+                raise  # The error may be transient, so let Kubernetes start another pod.
             print(f"error: The run folder cannot be used: {error}", file=sys.stderr)
             self._code = FINAL
             return
@@ -145,7 +146,7 @@ class Pod:
                 self._reap()
 
     def _reap(self) -> None:
-        """Also the orphans, which a container's first process inherits."""
+        """Collect the children that have exited, including the orphans that a container's first process inherits."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._agent:
@@ -155,7 +156,7 @@ class Pod:
 
 
 def pod_code(head: int, was_asked_to_leave: bool) -> int:
-    """How the pod exits after its supervisor. At `run.time_limit` the Job is over, or it would never be."""
+    """The pod's exit code, given its supervisor's. `run.time_limit` completes the Job, or it would restart for ever."""
     if head in (Exit.DONE, FINAL):
         return head
     if was_asked_to_leave:

@@ -45,7 +45,7 @@ class _Kubectl:
         return job
 
     def create(self, manifests: Manifests) -> Object:
-        """Takes the place of a Job of the same run that has ended. The other objects go whenever their Job does."""
+        """Create the Job, replacing an ended one of the same run. It owns the other objects, which go with it."""
         name = manifests.name
         if (earlier := self.find(name)) and not _ending(earlier):
             raise InputError(f"The Job {name} is still there. To save and end it: {self.show('delete', 'job', name)}")
@@ -133,7 +133,7 @@ def _follow(kubectl: _Kubectl, job: Object) -> str:
 
 
 def _ending(job: Object) -> str | None:
-    """A Job whose pod is on a dead node never gets beyond the first two of these conditions."""
+    """Why the Job ended, or None. With a pod on a dead node, a Job never gets past the first two conditions below."""
     ends = ("SuccessCriteriaMet", "FailureTarget", "Complete", "Failed")
     met = (each for each in job["status"].get("conditions", ()) if each["type"] in ends and each["status"] == "True")
     return next((each.get("message") or each["type"] for each in met), None)

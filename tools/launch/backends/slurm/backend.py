@@ -1,4 +1,4 @@
-"""The nodes of a Slurm allocation."""
+"""The back end for the nodes of a Slurm allocation."""
 
 import contextlib
 import os

@@ -109,14 +109,14 @@ def current_allocation() -> tuple[str, list[str]]:
 
 
 def srun(job: str, nodes: Sequence[str]) -> list[str]:
-    """One step with a task on each node, which has all the job's GPUs there and outlives the other tasks."""
+    """The command for a step with one task on each node. A task gets all its node's GPUs, and survives the others."""
     inherited = [f"--unset={name}" for name in _STEP_REQUESTS]
     tasks = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
     return ["env", *inherited, "srun", f"--jobid={job}", *tasks, *_STEP_OPTIONS]
 
 
 def has_job(logs: Path) -> bool:
-    """Whether a job that was submitted for this run is still pending or running. If Slurm does not tell, it may be."""
+    """Whether a job that was submitted for this run is pending or running. True also if Slurm does not answer."""
     if not (ours := {script.stem.removeprefix("slurm-") for script in logs.glob("slurm-*.sbatch")}):
         return False
     _require("squeue")
@@ -140,12 +140,12 @@ def agent_command(options: LaunchOptions) -> list[str]:
 
 
 def host_python(options: LaunchOptions) -> str | None:
-    """For the supervisor and the guard, which need Slurm's commands and so stay outside any container."""
+    """The Python for the supervisor and the guard, which need Slurm's commands and so run outside any container."""
     return None if _has_container(options) else options.python
 
 
 def nodes_of(job: str) -> list[str] | None:
-    """Slurm takes a node that goes down out of the job. None if Slurm does not tell."""
+    """The job's nodes now, which exclude any that have gone down. None if Slurm does not answer."""
     return expand_hosts(_ask(job, "%N")) or None
 
 
@@ -167,7 +167,7 @@ def parse_time_limit(text: str) -> int:
 
 
 def _ask(job: str, field: str) -> str:
-    """Nothing unless the job is running. The id of an array's last job also lists the others."""
+    """One of squeue's fields, or "" unless the job is running. The id of an array's last job lists its siblings too."""
     command = ["squeue", "--noheader", f"--jobs={job}", "--states=RUNNING", f"--format=%A {field}"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS).stdout
@@ -217,7 +217,7 @@ def _warning_seconds(warning: float | None, time: str | None) -> int:
 
 
 def _directive(option: str) -> str:
-    """sbatch splits these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """An `#SBATCH` line. sbatch parses these itself: it understands quotes and backslashes, and expands nothing."""
     if not option.isprintable():
         raise InputError(f"An sbatch script cannot hold a control character, as in {option[:200]!r}.")
     name, equals, value = option.partition("=")

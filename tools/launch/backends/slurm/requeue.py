@@ -12,15 +12,15 @@ from longstride.trainer.distributed.hostlist import expand_hosts
 log = logging.getLogger(__name__)
 
 _PATIENCE, _PATIENCE_AFTERWARDS = 1800.0, 20.0
-"""Once the job is requeued, Slurm kills what is left of it, by default after 30 s."""
+"""How long to keep asking, before and after the requeue. Slurm kills a requeued job's processes, by default in 30 s."""
 _ANSWER_SECONDS, _FIRST_WAIT, _LONGEST_WAIT = 120.0, 0.5, 15.0
 _REFUSED = re.compile(r"disabled|invalid|only batch|permission denied|already (finish|complet)|not found", re.I)
 _DEAF = ("sh", "-c", 'trap "" TERM; exec "$@"', "sh")
-"""A requeue sends SIGTERM to all of the job's processes, also to the one that asked for it."""
+"""Runs a command with SIGTERM ignored. A requeue sends it to every process of the job, including scontrol itself."""
 
 
 def requeue(job: str, bad_nodes: Collection[str], is_ending: Callable[[], bool]) -> None:
-    """`is_ending` tells that Slurm has signalled the job: it was cancelled, or a call that timed out took effect."""
+    """`is_ending` is true once Slurm has signalled the job: it was cancelled, or a call that timed out took effect."""
     log.info("Requeueing Slurm job %s", job)
     excluded = _to_exclude(job, bad_nodes) if bad_nodes else []
     if failure := _insist(["scontrol", "requeue", job], _PATIENCE, is_ending):
@@ -34,7 +34,7 @@ def requeue(job: str, bad_nodes: Collection[str], is_ending: Callable[[], bool])
 
 
 def _to_exclude(job: str, bad_nodes: Collection[str]) -> list[str]:
-    """With those that are excluded already. Nothing, if the job would then wait for ever."""
+    """The bad nodes and those already excluded. Empty if too few nodes would be left for the job to start."""
     _, description = _run(["scontrol", "show", "job", job])
     fields = dict(re.findall(r"^ *(?:ReqNodeList=\S+ )?(ExcNodeList|Partition|NumNodes)=(\S+)", description, re.M)[:3])
     if len(fields) == 3:
@@ -47,7 +47,7 @@ def _to_exclude(job: str, bad_nodes: Collection[str]) -> list[str]:
 
 
 def _insist(command: list[str], patience: float, gives_up: Callable[[], bool]) -> str | None:
-    """Slurm's last complaint, or None once the command has worked."""
+    """Retry the command. Returns None once it has worked, or Slurm's last error message."""
     deadline, wait = time.monotonic() + patience, _FIRST_WAIT
     while True:
         worked, answer = _run(command)
