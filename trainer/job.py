@@ -1,4 +1,4 @@
-"""One start of a job, from the checks of its input to its last checkpoint."""
+"""Runs one job, which is one start of a run: checks the input, restores the state, trains, and records the outcome."""
 
 import contextlib
 import functools
@@ -91,7 +91,7 @@ def run(config: Config, start: Start, peers: Peers, tracker: PhaseTracker, stops
 def _train(
     job: JobResources, recovery: Recovery, progress: LoopState, stop_at: int | None
 ) -> tuple[Ending, str | None]:
-    """Run the loop, and after each divergence run it again from further back. Also returns `Outcome.stopped_by`."""
+    """Runs the loop, and restarts it from an earlier step after a divergence. Also returns `Outcome.stopped_by`."""
     while True:
         job.peers.from_leader("describe the run", functools.partial(describe_run, progress.schedule, progress.step))
         job.tracker.begin(job.events, progress.step)
@@ -118,7 +118,7 @@ def _train(
 
 
 def _drop_state(job: JobResources, progress: LoopState) -> None:
-    """The devices may have no room for two states."""
+    """Frees the state before another is restored, since the devices may have no room for two."""
     job.queue.abandon()
     for array in jax.tree.leaves(progress.state):
         if not array.is_deleted():
@@ -126,7 +126,7 @@ def _drop_state(job: JobResources, progress: LoopState) -> None:
 
 
 def _likely_shape(setup: JobSetup) -> tuple[int, int]:
-    """The batch shape of the last logged step, since the checkpoint is not known yet. A wrong guess costs only time."""
+    """Guesses the next batch's shape from the last logged step, to compile early. A wrong guess only costs time."""
 
     def last_step() -> int:
         recent = read_records(Path(setup.config.run.dir, METRICS_FILE), is_sound_step, _RECENT_BYTES)

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: it launches steps, reads their results, and saves and evaluates when that is due."""
 
 import contextlib
 import functools
@@ -33,15 +33,15 @@ from longstride.trainer.step_queue import FORESIGHT, StepQueue
 
 log = logging.getLogger(__name__)
 LAG = FORESIGHT - 1
-"""A step's result, and the requests that rode in it, are read once this many later steps have been launched."""
+"""A step's result, with the requests that it carries, is read once this many later steps have been launched."""
 HOOKS: tuple[type[Callback], ...] = (Profiler, RegisteredCallbacks, MetricsWriter)
-"""The writer comes last, so that a record has the metrics that the registered callbacks logged for it."""
+"""`MetricsWriter` comes last, so that a record includes the metrics that the registered callbacks logged."""
 _ENDING = LoopRequest.PREEMPT | LoopRequest.STOP | LoopRequest.FAIL
 
 
 @dataclass(frozen=True)
 class JobResources(JobSetup):
-    """What a job opens once, and keeps through every rollback."""
+    """What a job opens once, and keeps through every rewind."""
 
     queue: StepQueue
     checkpointer: Checkpointer
@@ -52,8 +52,8 @@ class JobResources(JobSetup):
 
 
 class Loop:
-    """Trains from a state to `last_step`. Every branch depends only on the step number and on the steps' results,
-    which are the same on all processes, so all processes take the same branch."""
+    """Trains from a state to `last_step`. Every decision depends only on the step number and on the steps' results.
+    Those are the same on all ranks, so all ranks decide alike."""
 
     def __init__(self, job: JobResources, progress: LoopState, last_step: int) -> None:
         self._job, self._progress, self._last_step = job, progress, last_step
@@ -92,7 +92,7 @@ class Loop:
         self._callbacks = [kind(context) for kind in HOOKS] if self._peers.is_leader else []
 
     def run(self) -> LoopRequest:
-        """Returns the requests that ended it early, if any. By then the last step is verified and sealed."""
+        """Trains until the last step is saved and sealed. Returns the requests that ended the loop early, if any."""
         with contextlib.closing(self):
             self._begin()
             while self._progress.step < self._last_step and self._goes_on():
@@ -109,18 +109,18 @@ class Loop:
 
     @property
     def stopped_by(self) -> str | None:
-        """The callback that stopped the run, and its reason. Only the leader knows."""
+        """The callback that stopped the run, and its reason. Only rank 0 knows them."""
         stop = self._asked.stop
         return str(stop) if stop and self._progress.step >= stop.last_step else None
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:  # One that fails must not keep the others open.
+        with contextlib.ExitStack() as stack:  # If one callback fails to close, the others still must.
             for callback in reversed(self._callbacks):
                 stack.callback(callback.close)
             self._loader.close()
 
     def _goes_on(self) -> bool:
-        """With spot checks, a job takes one more step so as to end on a replayed one. The next may have other hosts."""
+        """With replays on, a stopping job takes one more step and replays it: the next job may have other hosts."""
         step = self._progress.step
         if step >= self._stop_after:
             self._agreed |= LoopRequest.STOP
@@ -131,7 +131,7 @@ class Loop:
 
     def _begin(self) -> None:
         step, newest = self._progress.step, self._checkpointer.newest
-        # A branch must not depend on its parent for longer than it has to, nor a milestone on the local tier.
+        # Save at once if this step exists only in the parent run, or is a milestone that only the local tier holds.
         is_new_branch = newest is None and self._checkpointer.lineage.parent
         if step > (newest.step if newest else 0) and (is_new_branch or self._schedule.is_milestone(step)):
             self._save()
@@ -145,7 +145,7 @@ class Loop:
                 self._evaluate()
 
     def _agree_on_stop(self) -> None:
-        """While no step is in flight, the leader can tell the others directly, at the cost of one round trip."""
+        """Rank 0 tells the others of a callback's stop. This costs a round trip, so no step may be in flight."""
         if self._config.extensions.callbacks:
             stop = self._asked.stop
             last_step = self._peers.from_leader("look for a callback's stop", lambda: stop and stop.last_step)
@@ -217,14 +217,14 @@ class Loop:
             self._job.events.write("loss_spike", step=step, loss=loss, usual=watch.best)
         if watch.is_blown_up(config, step) and not was_blown_up and not config.rewind and self._peers.is_leader:
             log.warning(
-                "The loss has blown up after step %d. A checkpoint from before that is kept, for --rewind. "
+                "The loss has stayed high since step %d. A checkpoint from before that is kept, for --rewind. "
                 "If the loss has not come back by the last step, the job exits 1.",
                 watch.level,
             )
             self._job.events.write("blown_up", step=step, first=watch.level + 1)
 
     def _seal_milestone(self) -> None:
-        """Waits for it before a later step is saved, since a restart from that step could not make it again."""
+        """Waits for a milestone's seal before a later save, since a restart from there would skip the milestone."""
         if self._milestone not in (None, self._progress.step):
             self._checkpointer.join()
             self._checkpointer.raise_if_unfit()
@@ -245,7 +245,7 @@ class Loop:
                 callback.before_save(progress.step)
             # While the run may be diverging, the checkpoints from before are the ones that it will need.
             prune = not (self._config.divergence.rewind and progress.health.in_doubt)
-            # Also keep one from before any trouble with the loss, and the newest that a replay has confirmed.
+            # Also keep one from before any loss spike, and the newest that a replay has confirmed.
             sound = [*progress.watch.sound_steps(progress.step), self._checks.trusted(progress.step)]
             self._checkpointer.save(progress.step, progress.state, self._items(), prune=prune, sound=sound)
             self._milestone = progress.step if self._schedule.is_milestone(progress.step) else None
@@ -261,7 +261,7 @@ class Loop:
         self._collect(leave=0)
         self._agreed &= ~LoopRequest.SAVE_LOCALLY
         if local is None or (self._config.divergence.rewind and progress.health.in_doubt):
-            return  # It would take the place of a step that the run may need.
+            return  # This save would replace a local step that the run may need to go back to.
         if self._milestone == progress.step:
             return
         started = time.perf_counter()
@@ -322,7 +322,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _non_finite_is_divergence(self) -> Iterator[None]:
-        """Weights that are not finite are a divergence, even before the loss has shown it for long."""
+        """Treats a NaN or an infinity in the state as a divergence, even if the loss does not show one yet."""
         try:
             yield
         except NonFiniteError as error:

@@ -1,4 +1,4 @@
-"""Takes a run back to an earlier step: after `--rewind`, after a device gave wrong results, or after a divergence."""
+"""Takes a run back to an earlier step: for `--rewind`, after silent data corruption (SDC), or after a divergence."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ class Recovery:
         self._events = Events(self._run_dir if self._peers.is_leader else None)
 
     def start(self, rewind: int | None = None) -> LoopState:
-        """Where the job starts: at the step that `--rewind` names, or else at the newest that can be trusted."""
+        """Restores the step that `--rewind` names, or else the newest step that can be trusted."""
         if rewind is not None:
             return self._rewind(rewind)
         lineage = self._checkpointer.lineage
@@ -37,7 +37,7 @@ class Recovery:
         return self.after_mismatch(mismatch) if mismatch else self._resumer.resume(self._checkpointer)
 
     def record_mismatch(self, wrong: WrongResultsError) -> Record:
-        """Call this first. If the job dies before it has gone back, this event tells the next start to do so."""
+        """Writes the `wrong_results` event. If the job dies before it has gone back, the next start acts on that."""
         history = self._checkpointer.lineage.chosen_history
         mismatch = {"step": wrong.step, "trusted": wrong.trusted, "cause": str(wrong), "history": history}
         write = functools.partial(self._events.write, "wrong_results", ranks=wrong.ranks, **mismatch)
@@ -56,11 +56,11 @@ class Recovery:
             both = f"{mismatch['cause']}\n{error}"
             if isinstance(error, FaultError) and not mismatch.get("unwritten"):
                 raise FaultError(both) from error  # The next start tries again.
-            advice = f"Mend the host, and choose a step up to {trusted} with --rewind."
+            advice = f"Repair the host, and choose a step up to {trusted} with --rewind."
             raise CheckFailedError(f"{both}\n{advice}") from error
 
     def after_divergence(self, diverged: DivergedError, checks: SpotChecks) -> LoopState:
-        """Go back to replay the spike, which tells bad hardware from bad data, or else to skip its data."""
+        """Goes back, either to replay the loss spike, which tells bad hardware from bad data, or to skip its data."""
         config, is_confirming = self._setup.config.divergence, checks.is_replaying(diverged.first)
         replays = config.rewind and checks.wants_to_replay(diverged.first)
         is_exhausted = rewinds.rewinds_used(self._checkpointer.lineage, is_confirming) >= config.max_rewinds
@@ -84,7 +84,7 @@ class Recovery:
             raise DivergedError(f"{diverged}\n{error}") from error
 
     def _rewind(self, step: int) -> LoopState:
-        """Going back to step 0 abandons every step, so it first checks that the run can begin again."""
+        """Carries out `--rewind`. Before it abandons every step for step 0, it checks that the run can begin again."""
         lineage, request = self._checkpointer.lineage, rewinds.request_of(self._setup.config, self._setup.code)
         if step == 0 and lineage.parent:
             self._resumer.locate_parent(lineage)

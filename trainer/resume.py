@@ -1,4 +1,4 @@
-"""Builds the state that a job trains from: out of one of its checkpoints, out of another run's, or at step 0."""
+"""Builds the state that a job trains from: from one of the run's checkpoints, from another run's, or at step 0."""
 
 import functools
 import logging
@@ -46,7 +46,7 @@ Sent = tuple[str, dict[str, Any], dict[str, Any]]
 
 
 class Resumer:
-    """Every process makes the same calls. `recovery.py` decides when to go back to an earlier step."""
+    """Restores or creates the state. Every rank makes the same calls. `recovery.py` decides when to go back."""
 
     def __init__(self, setup: JobSetup, accept_changes: bool) -> None:
         self._setup, self._accept_changes = setup, accept_changes
@@ -59,7 +59,7 @@ class Resumer:
         """Whether this job has started from step 0, or from the parent's checkpoint."""
 
     def parent(self, start: Start) -> dict[str, Any] | None:
-        """What the lineage records of `--from`."""
+        """Finds the checkpoint that `--from` names, and returns what the lineage records about it."""
         if start.branch_from is None:
             return None
 
@@ -73,7 +73,7 @@ class Resumer:
         return self._peers.from_leader("find the parent", find)
 
     def resume(self, checkpointer: Checkpointer) -> LoopState:
-        """From the newest checkpoint that verifies, or from the beginning if the run has never had one."""
+        """Restores the newest checkpoint that verifies, or starts from the beginning if the run has never had one."""
         if restored := checkpointer.restore_latest(self._target, self._accept):
             self._say("Resuming from step %d, verified (%s).", restored.step, restored.stored.location)
             return self._resumed(restored, checkpointer)
@@ -84,7 +84,7 @@ class Resumer:
     def go_back(
         self, checkpointer: Checkpointer, steps: range, reason: str, skip_to: int = 0, request: str = ""
     ) -> LoopState:
-        """From the newest good checkpoint among `steps`. All later steps are abandoned."""
+        """Restores the newest verified checkpoint among `steps`, and abandons all later steps."""
         restored = checkpointer.go_back(steps, self._target, self._accept, reason, skip_to, request=request)
         rewind = checkpointer.lineage.rewinds[-1]
         skipping = f", and skipping the data of the next {rewind.skip} steps" if rewind.skip else ""
@@ -95,11 +95,11 @@ class Resumer:
         return _received(self._peers.from_leader("find a checkpoint", lambda: _sent(locate_parent(lineage))))
 
     def check_initial_weights(self, lineage: Lineage) -> None:
-        """Raises if a start from step 0 would refuse them."""
+        """Raises if a start from step 0 would refuse the weights that `model.init_from` names."""
         self._peers.from_leader("look at the beginning", lambda: asdict(self._choose_beginning(lineage, True)[0]))
 
     def _check_fit(self, stored: StoredStep, new_stage: bool) -> NewRows:
-        """Returns the rows that the stage adds to the vocabulary."""
+        """Raises unless the checkpoint fits the model. Returns the rows that a stage adds to the vocabulary."""
         config = self._setup.config
         check_has_state(stored)
         if (rows := new_rows(stored, config.model, self._setup.catalog)) and not new_stage:
@@ -162,7 +162,7 @@ class Resumer:
         return _with_skips(progress, checkpointer, restored.stored.generation)
 
     def _begin(self, checkpointer: Checkpointer, is_asked: bool) -> LoopState:
-        """From the parent, or from step 0. `is_asked` is false if the job goes back by itself."""
+        """Starts from the parent's checkpoint, or from step 0. `is_asked` is false if the job went back by itself."""
         self.has_begun = True
         lineage = checkpointer.lineage
         return self._branch(lineage) if lineage.parent else self._from_zero(checkpointer, is_asked)

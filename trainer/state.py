@@ -1,4 +1,4 @@
-"""All that a step needs besides its batch. This is also a checkpoint's layout, so it never depends on the mesh."""
+"""The training state: all that a step needs besides its batch. It is also a checkpoint's layout, on any mesh."""
 
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ jax.tree_util.register_pytree_with_keys(TrainState, _flatten, _unflatten)
 
 
 def init_state(config: Config, mesh: Mesh) -> TrainState:
-    """Each device makes only its own shards, and the values are the same on any mesh."""
+    """Creates the state of step 0. Each device makes only its own shards, and the values are the same on any mesh."""
     create = jax.jit(lambda seed: _new_state(config, mesh, seed), out_shardings=state_shardings(config, mesh))
     return create(np.uint32(config.run.seed))  # type: ignore[no-any-return]
 
@@ -77,7 +77,7 @@ def without_frozen(config: Config, like_params: Params) -> Params:
 def apply_gradients(
     config: Config, mesh: Mesh, state: TrainState, gradients: Params, norm: Array, lr: Array
 ) -> TrainState:
-    """Clip the gradients, whose norm is `norm`, and update the weights. If it is not finite, nothing changes."""
+    """Clips the gradients and updates the weights. If the gradients' `norm` is not finite, nothing changes."""
     limit, weights, params = config.optimizer.clip_norm, trained_weights(config), without_frozen(config, state.params)
     clip = 1.0 if limit is None else limit / jnp.maximum(norm, limit)
     clipped = optax.tree.scale(clip, without_frozen(config, gradients))

@@ -39,15 +39,15 @@ from longstride.trainer.state import (
 
 log = logging.getLogger(__name__)
 LayerNorms = dict[str, dict[str, Array]]
-"""By what is measured, and then by top-level name among the weights: one norm, or for a stack one for each layer."""
+"""Norms by kind (gradient, weight or update), and then by top-level weight name. A stack has one for each layer."""
 
 
 class StepMetrics(NamedTuple):
-    """The same on every device."""
+    """What a step reports. Every device holds the same values."""
 
     loss: Array
     grad_norm: Array
-    """Before clipping."""
+    """The norm before clipping."""
     targets: Array
     skipped: Array
     loss_scale: Array
@@ -55,30 +55,30 @@ class StepMetrics(NamedTuple):
     requests: Array
     """The bitwise OR of all devices' requests, so that hosts learn of each other's without a round trip."""
     crowded_rows: Array
-    """Rows with too many documents for one call of cuDNN."""
+    """How many rows have too many documents for one call of cuDNN."""
     recomputed: Array
-    """The FLOPs that `model.remat` did twice, as a share of the model's."""
+    """The FLOPs that activation checkpointing (`model.remat`) repeated, as a share of the model's FLOPs."""
     row_losses: Array
-    """The sum over each row's targets. The host knows which source a row came from."""
+    """Each row's loss, summed over its targets. The host knows which source a row came from."""
     row_targets: Array
     largest_logit: Array
-    """Over the positions that are scored."""
+    """The output layer's largest logit at a scored position."""
     expert_load: ExpertLoad | None = None
     row_witnesses: Array | None = None
     """With `divergence.replay_every`, a checksum of each row's results that does not depend on where it ran."""
     layer_norms: LayerNorms | None = None
-    """Not from the step itself: see run/diagnostics.py."""
+    """A separate program measures these: see run/diagnostics.py."""
     mtp_loss: Array | None = None
     largest_attention_logit: Array | None = None
-    """With QK-clip, from before it."""
+    """With QK-clip, the largest attention logit before clipping."""
 
 
 def step_function(
     config: Config, mesh: Mesh, remat: Remat | None = None, crowded: bool = True
 ) -> Callable[[TrainState, Batch, Array, Array], tuple[TrainState, StepMetrics, Params]]:
-    """`step(state, batch, lr, requests) -> (state, metrics, gradients)`, for use under `jit`.
+    """Returns `step(state, batch, lr, requests) -> (state, metrics, gradients)`, for use under `jit`.
 
-    Without `crowded` it is faster on a GPU, but only for a batch in which `has_crowded_rows` finds none.
+    With `crowded=False` the step is faster on a GPU, but correct only for a batch that `has_crowded_rows` clears.
     """
     scales_loss = config.model.compute_dtype == "float16"
 
@@ -134,7 +134,7 @@ def make_step(config: Config, mesh: Mesh, remat: Remat | None = None, crowded: b
 def trace_step(
     config: Config, mesh: Mesh, shape: tuple[int, int], remat: Remat | None = None, crowded: bool = True
 ) -> jax.stages.Traced:
-    """For a batch of this shape, with no array behind any of the step's arguments."""
+    """Traces the step for a batch of this shape, without allocating any array."""
     ids, mask = jax.ShapeDtypeStruct(shape, "int32"), jax.ShapeDtypeStruct(shape, "bool")
     lr, requests = jax.ShapeDtypeStruct((), "float32"), jax.ShapeDtypeStruct((mesh.size,), "int32")
     step = make_step(config, mesh, remat, crowded)
@@ -148,7 +148,7 @@ def compile_step(
     compile: Callable[[jax.stages.Lowered], jax.stages.Compiled] = jax.stages.Lowered.compile,
     crowded: bool = True,
 ) -> tuple[jax.stages.Compiled, Remat]:
-    """`remat: auto` goes by an estimate. If the compiler needs more than there is, it chooses again and keeps less."""
+    """Compiles the step. If `remat: auto` underestimated the memory, it compiles again and keeps fewer activations."""
     memory, usable = step_memory(config, mesh, shape), usable_memory(config, mesh)
     remat = memory.remat(usable)
     while True:
@@ -163,7 +163,7 @@ def compile_step(
 
 
 def has_crowded_rows(spec: ComputeSpec, batch: Batch) -> bool:
-    """Of a batch on the devices. It waits for them, and on GPUs every process must ask."""
+    """Whether a row has too many documents for cuDNN. It waits for the devices. On GPUs all ranks must call it."""
     return spec.caps_documents and bool(jax.jit(crowded_rows, static_argnums=0)(spec, batch.segment_ids))
 
 
@@ -174,13 +174,14 @@ def place_requests(mesh: Mesh, requests: int) -> Array:
 
 
 def device_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
-    """What one device holds of the arguments and results, and of temporaries."""
+    """The bytes that one device needs for the step's arguments and results, and for its temporaries."""
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held, memory.temp_size_in_bytes
 
 
 def _combined(requests: Array) -> Array:
-    """The OR of the eight low bits, as a maximum for each since GPUs have no collective OR; and each gauge's peak."""
+    """ORs the eight request bits over all devices, as a maximum since GPUs have no OR all-reduce. Each gauge in the
+    higher bits gets its maximum too."""
     masks = np.array([*(1 << np.arange(8)), *GAUGE_MASKS], np.int32)
     return (requests[:, None] & masks).max(axis=0).sum()

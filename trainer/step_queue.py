@@ -29,9 +29,9 @@ from longstride.trainer.step import StepMetrics, compile_step, has_crowded_rows,
 FORESIGHT = 3
 """Each step reports whether the batch this many steps ahead is crowded, so that all hosts choose the same program."""
 _CROWDED = 128
-"""The bit beside the requests that says so: some row has more documents than one call of cuDNN takes."""
+"""A bit that travels with the requests. It says that a row has more documents than one call of cuDNN takes."""
 _Program = tuple[tuple[int, ...], bool]
-"""A batch's shape, and whether it has such rows."""
+"""What selects a compiled step: the batch's shape, and whether the batch has crowded rows."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Launched:
     """`StepMetrics`: on the devices at first, and NumPy's once it is handed back."""
     data_wait: float
     seconds: float | None = None
-    """Since the step before it ended, once it has been seen to end itself."""
+    """The time from the end of the previous step to the end of this one. None while this one is running."""
     readings: Readings | None = None
 
 
@@ -139,7 +139,7 @@ class StepQueue:
         self._is_crowded.clear()
 
     def _stamp(self, *, wait: bool) -> None:
-        """Steps that are seen to have ended at the same moment share the time evenly."""
+        """Records the duration of each step that has ended. Steps that are seen to end together share the time."""
         if wait:
             jax.block_until_ready([launched.metrics for launched in self._in_flight])
         ended = [step for step in self._in_flight if step.seconds is None and step.metrics.loss.is_ready()]
@@ -150,5 +150,5 @@ class StepQueue:
 
 
 def _peak_memory() -> int | None:
-    """Of this process's fullest device. A CPU keeps no count."""
+    """The peak memory in use on this process's fullest device. None on a CPU, which does not report it."""
     return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()) or None

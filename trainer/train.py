@@ -1,4 +1,4 @@
-"""`train`: makes this process one of a job's, and runs its part. JAX is imported only once signals are caught."""
+"""The entry point of training: joins this process to its job, and runs it. JAX is imported after signals are caught."""
 
 import contextlib
 import os
@@ -17,9 +17,10 @@ __all__ = ["Outcome", "Start", "train"]
 
 
 def train(config: Config, start: Start | None = None, peers: Peers | None = None) -> Outcome:
-    """Start or resume the run in `config.run.dir`. Pass `peers` if this process has already joined its job.
+    """Starts or resumes the run in `config.run.dir`, like `longstride train` without its allocator and XLA settings.
 
-    Python lets only the main thread catch signals, so in any other thread SIGTERM and Ctrl-C do not save the run.
+    Pass `peers` if this process has already joined its job. Python lets only the main thread catch signals, so in any
+    other thread SIGTERM and Ctrl-C do not save the run.
     """
     tracker = PhaseTracker(config)
     alerts = Alerts(config, is_leader=find_rank_info(os.environ).rank == 0)

@@ -1,4 +1,4 @@
-"""`longstride checkpoint list | verify | pin | trust | average`."""
+"""The `longstride checkpoint` commands: list, verify, pin, trust and average."""
 
 import math
 import time
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @checkpoint_app.command("list")
 def list_steps(run: RunArgument, json: JsonOption = False) -> None:
-    """List a run's checkpoints, in the run folder and in the archive."""
+    """List a run's checkpoints in the run folder, the archive and the local tier."""
     from longstride.trainer.checkpoint.locate import list_checkpoints
 
     found = [_describe(listed) for listed in list_checkpoints(run)]
@@ -65,10 +65,10 @@ def verify(checkpoint: CheckpointArgument, json: JsonOption = False) -> None:
 @checkpoint_app.command()
 def pin(
     checkpoint: CheckpointArgument,
-    remove: Annotated[bool, typer.Option("--remove", help="Take the pin away.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the pin.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Keep a checkpoint for good: retention passes over it, in the run folder and in the archive."""
+    """Keep a checkpoint for good: it is never pruned, in the run folder or in the archive."""
     from longstride.trainer.checkpoint.locate import copies_of, locate
     from longstride.trainer.checkpoint.tiers import set_pinned
 
@@ -86,7 +86,10 @@ def pin(
 
 @checkpoint_app.command()
 def trust(run: RunArgument, json: JsonOption = False) -> None:
-    """Let your commands contact the archive, the parent and the remote data that a run folder names."""
+    """Let your commands contact the archive, the parent run and the remote data that a run folder names.
+
+    Use it for a colleague's run, or for your own on another machine. It lists the places that it has allowed.
+    """
     from longstride.trainer.run.folder import named_places
 
     places = named_places(Path(run).expanduser().absolute())
@@ -100,14 +103,19 @@ def trust(run: RunArgument, json: JsonOption = False) -> None:
 
 @checkpoint_app.command()
 def average(
-    checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help="Like RUN@STEP, or a step's own path.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    checkpoints: Annotated[list[str], typer.Argument(metavar="CKPT...", help="Each is RUN@STEP or a step's path.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the result.")],
     weights: Annotated[
-        str | None, typer.Option(metavar="LIST", help="One for each CKPT, like 1,2,4. They need not add up to 1.")
+        str | None,
+        typer.Option(metavar="LIST", help="Each CKPT's weight in the mean, like 1,2,4. The default is equal weights."),
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Write the mean of the checkpoints' weights, for eval, sample, export and model.init_from."""
+    """Average the weights of several checkpoints, for eval, sample, export and model.init_from.
+
+    The models must have the same shapes, settings and tokenizer. The result has no optimizer state, and takes the
+    newest input's step number and config. It needs room for the weights twice beside --out.
+    """
     from longstride.tools.hf.destination import check_destination
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.parallel.cpu_only import stay_on_cpu

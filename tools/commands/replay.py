@@ -1,4 +1,4 @@
-"""`longstride replay`."""
+"""`longstride replay`: runs a range of a run's steps again, to look for silent data corruption."""
 
 import os
 import re
@@ -26,7 +26,12 @@ def replay(
     *,
     options: LaunchOptions,
 ) -> None:
-    """Run steps again from the checkpoint before them, and compare every bit. Exits 1 if they differ."""
+    """Run steps again from the checkpoint before them, and compare every bit. Exits 1 if they differ.
+
+    It compares each step's loss, gradient norm and batch hash, and the whole state wherever there is a checkpoint.
+    Without launch options it starts the run's own number of processes, if this host can. Give any xla.flags and
+    extensions.modules as overrides, since they are not taken from the run.
+    """
     from longstride.trainer.config.loader import load_config
     from longstride.trainer.distributed.gpus import visible_gpus
     from longstride.trainer.distributed.peers import Peers
@@ -38,7 +43,7 @@ def replay(
     start = next(iter(recorded.starts()), {})
     processes, devices = start.get("processes") or 1, start.get("devices") or 1
     is_alone = not (options.given or resolved) and find_rank_info(os.environ).size == 1
-    # With any layout but the run's own, it would round otherwise.
+    # Any other layout of processes and devices would round differently from the run's own.
     on_cpu, each = start.get("device_kind") == "cpu", devices // processes
     has_layout = options.processes or options.processes_per_host or options.devices_per_process
     if is_alone and devices > 1 and (on_cpu or 1 < processes <= devices <= visible_gpus(os.environ)):

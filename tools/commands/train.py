@@ -1,4 +1,4 @@
-"""`longstride train`."""
+"""`longstride train`: starts or resumes a run in this process."""
 
 import logging
 import os
@@ -19,21 +19,33 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 StopAtOption = Annotated[
-    int | None, typer.Option(min=1, metavar="STEP", help="Save and stop after this step; the schedule is unchanged.")
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="STEP",
+        help="Save and exit 0 after this step. The learning-rate schedule still follows train.length.",
+    ),
 ]
 RewindOption = Annotated[
     int | None,
     typer.Option(
         min=0,
         metavar="STEP",
-        help="Go back to this checkpoint, and abandon the steps after it. A restart with the same flag resumes.",
+        help="Go back to this step's checkpoint, or to 0, and abandon the later steps. If the run has already done so "
+        "with this config, it resumes, unless it has since diverged or been started without the flag.",
     ),
 ]
 FromOption = Annotated[
-    str | None, typer.Option("--from", metavar="CKPT", help="Branch a new run from another's state and data position.")
+    str | None,
+    typer.Option(
+        "--from",
+        metavar="CKPT",
+        help="Start a new run from this checkpoint's weights, optimizer state and data position.",
+    ),
 ]
 NewStageOption = Annotated[
-    bool, typer.Option("--new-stage", help="With --from: the length, warm-up and schedule count from the branch.")
+    bool,
+    typer.Option("--new-stage", help="With --from: count the length, warm-up, schedule and data phases from there."),
 ]
 AcceptChangesOption = Annotated[
     bool, typer.Option("--accept-changes", help="Resume although the config has changed in ways that alter the run.")
@@ -95,7 +107,7 @@ def _farewell(config: "Config", outcome: "Outcome") -> str:
 
 
 def _baseline(config: "Config") -> list[str]:
-    """On the sample corpus, the loss to beat."""
+    """If the run trained on the sample corpus, a line that gives a unigram model's loss for comparison."""
     from longstride.data.corpus import sample
 
     paths = [source.path for source in config.data.sources.values()]

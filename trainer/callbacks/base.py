@@ -26,7 +26,7 @@ class CallbackContext:
     events: Events
     run_id: str = ""
     saved: dict[str, Any] = field(default_factory=dict)
-    """The `callbacks` item of the checkpoint that was restored. The next one holds what is in here by then."""
+    """The `callbacks` item of the restored checkpoint. The next checkpoint stores whatever this holds by then."""
     branched_at: int = 0
     """The last step that a parent run took."""
     requests: CallbackRequests = field(default_factory=CallbackRequests)
@@ -61,7 +61,7 @@ class FinishedStep:
 
 
 class Callback:
-    """Made at each start and after each rollback, on rank 0 alone: so it must launch no collective."""
+    """Hooks in the loop. It is made at each start and rewind, on rank 0 only, so it must launch no collective."""
 
     def __init__(self, context: CallbackContext) -> None:
         self.context = context

@@ -1,4 +1,4 @@
-"""A profiler trace of a range of steps, for TensorBoard's profile plugin or Perfetto."""
+"""Records a profiler trace of a range of steps, for TensorBoard's profile plugin or Perfetto."""
 
 import logging
 from pathlib import Path
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Profiler(Callback):
-    """Records rank 0 into `RUN/trace`, from `xla.trace_from` or on request. At other times it waits for no device."""
+    """Traces rank 0 into `RUN/trace`, from `xla.trace_from` or on request. It costs nothing at other times."""
 
     def __init__(self, context: CallbackContext) -> None:
         config = context.schedule.config

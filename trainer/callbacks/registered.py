@@ -16,8 +16,8 @@ from longstride.trainer.metrics.step_log import EVAL_FILE
 
 
 class RegisteredCallbacks(Callback):
-    """A step is saved before it is evaluated, so a checkpoint also records the last evaluation that its callbacks saw.
-    After a resume they get the one that the saved state has missed, and none that it already includes."""
+    """A step is saved before it is evaluated, so a checkpoint records the last evaluation that the callbacks saw. After
+    a resume they get the evaluation that their saved state missed, and none that it already includes."""
 
     def __init__(self, context: CallbackContext) -> None:
         self._saved, self._requests, config = context.saved, context.requests, context.config
@@ -71,7 +71,7 @@ class RegisteredCallbacks(Callback):
             self._requests.stop = stop
 
     def _each_at(self, group: Group, step: int, method: str, *arguments: Any) -> None:
-        """For the hooks in which a callback may log a metric or stop the run."""
+        """Calls one of the hooks in which a callback may log a metric or stop the run."""
         try:
             for name, callback in self._callbacks.items():
                 self._requests.hook = Hook(name, group, step)

@@ -12,8 +12,8 @@ from longstride.trainer.metrics.sinks import Group
 
 log = logging.getLogger(__name__)
 STOP_DELAY = 5
-"""The steps between the one at which a callback asks to stop and the last. Two are in flight when it sees a result,
-the third carries its request to the other processes, and two more are in flight when they read that."""
+"""How many steps follow the one at which a callback asks to stop. Two are in flight when it sees a result, the third
+carries its request to the other ranks, and two more are in flight when they read that."""
 
 
 class Hook(NamedTuple):

@@ -22,7 +22,7 @@ from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.events import Events
 
 log = logging.getLogger(__name__)
-# Steps that wait for the archive cannot be pruned, so their number is bounded: the oldest gives way.
+# Steps that wait for the archive cannot be pruned, so their number is bounded: the oldest is skipped.
 # Milestones stay in the run folder anyway, so they all wait.
 MAX_WAITING = 16
 MAX_WAITING_WHILE_DOWN = 3
@@ -30,7 +30,7 @@ _LONGEST_PAUSE = 60.0
 
 
 class Archiver:
-    """The leader keeps the queue and announces each copy; every process copies its part of the files."""
+    """Rank 0 keeps the queue of steps and announces each copy. Every rank copies its part of the files."""
 
     def __init__(
         self, archive: Archive, registry: CheckpointRegistry | None, peers: Peers, events: Events, every: Span | str
@@ -48,7 +48,7 @@ class Archiver:
 
     @property
     def held(self) -> set[int]:
-        """Steps that are being copied, or wait to be. Known on the leader."""
+        """The steps that are being copied or wait for it, and so must not be pruned. Only rank 0 knows them."""
         return {stored.step for stored in list(self._waiting)}
 
     def is_due(self, position: tuple[int, int]) -> bool:
@@ -58,7 +58,7 @@ class Archiver:
         return crosses(self._every, self._position, position)
 
     def resume(self, position: tuple[int, int]) -> None:
-        """Take up the steps that an earlier job meant to archive, and that are newer than all that the archive has."""
+        """Queues the steps that an earlier job meant to archive, if they are newer than all that the archive has."""
         self._position, owed = position, []
         if (registry := self._registry) is not None:
             newest = registry.newest_verified(self._archive)
@@ -134,7 +134,7 @@ class Archiver:
         prunable = [stored for stored in self._waiting if not stored.milestone]
         for stored in prunable[: -(MAX_WAITING_WHILE_DOWN if self._failures else MAX_WAITING)]:
             self._waiting.remove(stored)
-            log.warning("The archive has fallen behind, so step %d gives way to newer ones.", stored.step)
+            log.warning("The archive has fallen behind, so step %d is skipped for newer ones.", stored.step)
             self._events.write("archive_skipped", step=stored.step)
         return {"location": self._waiting[0].location, "step": self._waiting[0].to_json()}
 

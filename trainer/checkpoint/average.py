@@ -1,4 +1,4 @@
-"""The weighted mean of several checkpoints' weights, made a piece at a time."""
+"""Averages the weights of several checkpoints, a piece at a time so that they need not fit in memory."""
 
 import math
 import tempfile
@@ -30,7 +30,7 @@ def weight_layout(stored: StoredStep) -> dict[str, tuple[tuple[int, ...], str]]:
 
 
 def average(steps: Sequence[StoredStep], weights: Sequence[float], out: Path) -> StoredStep:
-    """It takes the step number, config and tokenizer of the newest. The sums wait in files beside `out`."""
+    """Writes the mean, with the newest input's step, config and tokenizer. The sums go to files beside `out`."""
     newest = max(steps, key=lambda stored: stored.step)
     for stored in steps:
         _check_alike(stored, newest)
@@ -88,7 +88,7 @@ def _check_alike(stored: StoredStep, newest: StoredStep) -> None:
 
 
 def _architecture(stored: StoredStep) -> dict[str, Any]:
-    """Empty for a checkpoint of a user's own loop."""
+    """The stored model settings. They are empty for a checkpoint of a user's own loop."""
     model = (stored.optional_item("config") or {}).get("model")
     return (
         validate_stored(ModelConfig, model, stored.location).architecture()

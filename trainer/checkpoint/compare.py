@@ -34,7 +34,7 @@ _PART_OF_ARRAY = {
 _PART_OF_ITEM = {"progress": "step", "iterator": "data position", "recipe": "data position"}
 _ORDER = ("weights", *adamw.LABELS.values(), "schedule", "random key", "loss scale", "data position")
 _RECORDS = (MILESTONE_ITEM, BEGINNING_ITEM, CODE_ITEM, SAFEGUARDS_ITEM)
-"""Items that tell how a state came about, and are no part of it."""
+"""Items that record how a state came about. They are not part of the state."""
 _TILE = 1 << 18
 """Elements that are widened to 64 bits at a time."""
 
@@ -48,7 +48,7 @@ class ArrayDifference:
     beyond_tolerance: int
     max_absolute: float
     max_relative: float
-    """Of the larger of the two values."""
+    """Relative to the larger of the two values."""
 
 
 @dataclass
@@ -114,7 +114,7 @@ def compare(a: StoredStep, b: StoredStep, rtol: float = 0.0, atol: float = 0.0) 
 
 
 def _item(stored: StoredStep, name: str) -> Any:
-    """A config gets the defaults of keys that were added after it was saved."""
+    """Reads an item. A stored config gets the defaults of the keys that were added after it was saved."""
     item = stored.item(name) if name in stored.item_hashes else None
     with contextlib.suppress(InputError):  # A user's own loop may save anything under this name.
         return as_recorded(item, stored.location).model_dump(mode="json") if name == "config" else item
@@ -122,7 +122,7 @@ def _item(stored: StoredStep, name: str) -> Any:
 
 
 def _is_incidental(item: str, change: Change) -> bool:
-    """The config's data and length are compared through the recipe and the schedule that they led to."""
+    """Whether a difference has no bearing on training. Data and length count through the recipe and the schedule."""
     if item == "config":
         return not change.alters_trajectory or change.key.partition(".")[0] not in Config.model_fields
     if item == "recipe":  # Where the files lay, and how they were last checked.

@@ -36,7 +36,7 @@ _AT_STEP = re.compile(r"(.+)@([0-9]{1,18})", re.DOTALL)
 
 
 def locate(checkpoint: str | Path, options: Mapping[str, str | bool] | None = None) -> StoredStep:
-    """The sealed step that CKPT names: a run (its newest verified step), RUN@STEP, or a step's own path or URL."""
+    """Finds a verified checkpoint from a run folder (its newest), `RUN@STEP`, or a step's own path or URL."""
     with _reaching(checkpoint):
         folder, step = _folder(checkpoint, options), None
         if (match := _AT_STEP.fullmatch(str(checkpoint))) and not folder.names():
@@ -92,7 +92,7 @@ def archive_named(run: Folder, lineage: Lineage) -> Place | None:
 
 
 def _trusted_archive(run: Folder, lineage: Lineage) -> dict[str, Any]:
-    """A folder on a file system needs no keys, so it is enough that the run is still where it was trained."""
+    """The run's archive, if it may be contacted. For one on a file system, the run must only not have moved."""
     if (place := archive_named(run, lineage)) is None:
         return {}
     if place.is_trusted or (not place.is_remote and os.path.realpath(lineage.run_dir) == os.path.realpath(run.path)):

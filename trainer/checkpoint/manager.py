@@ -43,9 +43,11 @@ class NoGoodStepError(CheckFailedError):
 
 
 class Checkpointer(SaveThread):
-    """Keeps `folder/checkpoints/<step>`. Every process makes the same calls in the same order, on its training thread.
+    """Saves verified checkpoints of any pytree of JAX arrays, plus JSON items, in `folder/checkpoints/<step>`.
 
-    Leaving a `with` block normally waits for the last save and its archive copy, and raises if either failed.
+    Use it in a `with` block. Leaving the block normally waits for the last save and its archive copy, and raises if
+    either failed. With several processes, pass `peers`, and make the same calls in the same order on each process's
+    training thread. `parent` and `has_trained` are for Longstride's own loop.
     """
 
     def __init__(
@@ -90,7 +92,10 @@ class Checkpointer(SaveThread):
         """The newest step in the run folder that this job has sealed or gone on from."""
 
     def restore_latest(self, target: T, accept: Accept = lambda stored, items: None) -> Restored[T] | None:
-        """The newest step that verifies, shaped and sharded like `target`. None only if no step was ever sealed."""
+        """Restores the newest step that verifies, sharded like `target`. Call it before the first save.
+
+        The result has `.step`, `.tree` and `.items`. It is None only if no step was ever sealed.
+        """
         search = Search(self._tiers, self._registry, self._peers, self._events, target, accept, self.local)
         restored = search.newest(ANY_STEP)
         step = restored.step if restored else 0
@@ -114,7 +119,7 @@ class Checkpointer(SaveThread):
     ) -> Restored[T] | None:
         """Restore the newest good step among `steps`, and abandon all after it. None means step 0, the very start.
 
-        With `skip_to`, the lineage records that the data up to that step is to be jumped over.
+        With `skip_to`, the lineage records that the data up to that step is skipped.
         """
         self.join()
         search = Search(self._tiers, self._registry, self._peers, self._events, target, accept, self.local)
@@ -138,11 +143,12 @@ class Checkpointer(SaveThread):
         prune: bool = True,
         sound: Collection[int] = (),
     ) -> None:
-        """Start saving a pytree of arrays and some JSON items. Return once the arrays may be changed or donated.
+        """Starts to save a pytree of arrays and some JSON items, and returns once the arrays may be changed or donated.
 
-        Only the leader's items count. One save is in flight at a time, so this first waits for the one before. If
-        that could not be written, it has been reported and this one is tried all the same. If its state was unfit to
-        save, that is raised here. Pruning spares the newest checkpoint up to each step in `sound`.
+        Arrays may have elements of up to 32 bits. Save a typed random key as `jax.random.key_data(key)`. Only rank 0's
+        items are stored. One save runs at a time, so this first waits for the previous one. If that failed to write,
+        the failure was logged and this save goes ahead. If it found non-finite values or replicas that differ, this
+        call raises. Pruning keeps the newest checkpoint up to each step in `sound`.
         """
         asked = time.monotonic()
         self.join()
@@ -181,7 +187,7 @@ class Checkpointer(SaveThread):
             self.local.join()
 
     def wait(self) -> None:
-        """Wait until the last save is sealed. Raise if it failed."""
+        """Waits until the last save is sealed, and raises if it failed."""
         self.join()
         self.raise_if_unfit()
         if self.failure is not None:
@@ -196,7 +202,7 @@ class Checkpointer(SaveThread):
             self._peers.from_leader("prune", self._prune)
 
     def close(self) -> None:
-        """Give the folder up. What is unfinished is left for the next start, as after a crash."""
+        """Releases the run folder. Unfinished work is left for the next start, as after a crash."""
         if self._archiver is not None:
             self._archiver.cancel()
         super().close()

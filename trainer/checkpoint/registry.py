@@ -1,4 +1,4 @@
-"""The leader's side of checkpointing: it holds the run folder, keeps the lineage in every tier, and alone moves or
+"""Rank 0's side of checkpointing: it locks the run folder, keeps the lineage in every tier, and alone moves or
 deletes steps. The rules are in `lineage.py`. Imports no JAX.
 
 A change to the lineage is recorded in the run folder first, so no other tier is ever ahead of the folder that owns it.
@@ -35,9 +35,9 @@ class Origin(NamedTuple):
     """What the caller knows of the run's past."""
 
     parent: dict[str, Any] | None
-    """The checkpoint that it is to branch from."""
+    """The checkpoint that the run is to branch from."""
     has_trained: bool
-    """The folder shows steps that were taken. That counts only if its lineage is lost."""
+    """Whether the run folder shows that steps were taken. This matters only if its lineage is lost."""
 
 
 class CheckpointRegistry:
@@ -80,7 +80,7 @@ class CheckpointRegistry:
         return next(iter(resume_order(filter(None, offers))), None)
 
     def newest_verified(self, tier: Tier) -> Listed | None:
-        """None also if the tier is out of reach."""
+        """The tier's newest verified step, or None if it has none or is out of reach."""
         return self._outages.consult(tier, lambda _: next((s for s in tier.steps(self.lineage) if s.verified), None))
 
     def lineage_of_save(self, step: int) -> Lineage:
@@ -107,15 +107,15 @@ class CheckpointRegistry:
         return None
 
     def resume_at(self, step: int) -> bool:
-        """Returns whether that is a fall-back. The other tiers are told later, before they get another step."""
+        """Records a resume, and returns whether it is a fall-back. Other tiers are told before their next step."""
         generation = self.lineage.generation
         self._record(lambda lineage: lineage.resumed_at(step))
         return self.lineage.generation > generation
 
     def go_back(self, rewind: Rewind) -> None:
-        """Start a generation. Every tier must hear: else losing the run folder would bring abandoned steps back."""
+        """Starts a generation in every tier. Otherwise, losing the run folder would bring abandoned steps back."""
         for tier in self._others:
-            self._outages.ask(tier, self.publish, needed=True)  # A tier that is away must not find it half done.
+            self._outages.ask(tier, self.publish, needed=True)  # Fail before any change if a tier is down.
         self._record(lambda lineage: lineage.rewound(rewind))
         for tier in self._others:
             self._outages.ask(tier, self.publish, needed=True)
@@ -138,7 +138,7 @@ class CheckpointRegistry:
         return self._outages.ask(tier, lambda _: tier.set_damaged_aside(folder), needed=False) or ""
 
     def prune(self, tier: Tier, held: Collection[int] = ()) -> None:
-        """A pin in the run folder holds the step's other copies too."""
+        """Deletes the tier's old steps. A pin in the run folder protects the step's other copies too."""
         if not self.may_prune or tier.keep is None:
             return
         steps = {listed.step: listed for listed in tier.steps(self.lineage) if listed.verified}
@@ -170,7 +170,7 @@ class CheckpointRegistry:
         if found is not None and any(copy != found for copy in recorded):
             self._write(found)
         for tier in self._others:
-            if tier not in self._outages.has_served:  # If it refuses, the lineage must not come to name it.
+            if tier not in self._outages.has_served:  # Try a new tier before the lineage names it.
                 self._outages.consult(tier, self.publish)
         if found is None:
             self._write(self.lineage)
@@ -185,7 +185,7 @@ class CheckpointRegistry:
             log.warning("%s is not a checkpoint that Longstride wrote. It is left alone.", folder)
 
     def _find_lineage(self, is_recorded: bool) -> Lineage | None:
-        """Without a record of its own the folder cannot tell where the run stands, nor whether it is new."""
+        """Asks the other tiers too, and waits for them if the run folder has no lineage of its own."""
         run, lineage = self.store.root, self.store.read_lineage()
         for tier in self._others:
             if lineage is not None:
@@ -241,7 +241,7 @@ def _retire_unless_kept(tier: Tier, listed: Listed) -> None:
 
 
 def _refuse_a_copy(run: Folder, lineage: Lineage) -> None:
-    """A copy would take the run's place in the archive from the original, which is probably not what was meant."""
+    """Refuses a copy of a run folder, which would take over the original's place in the archive."""
     original = Folder(lineage.run_dir, deadline=_ORIGINAL_DEADLINE)
     try:
         theirs = None if original == run or not original.is_local else read_lineage(original)

@@ -30,10 +30,11 @@ T = TypeVar("T")
 
 
 def restore_tree(stored: StoredStep, target: T, peers: Peers | None = None, scratch: Path | None = None) -> T:
-    """Restore the arrays that `target` names, which may be any subset. Its leaves give shape, dtype and sharding.
+    """Restores all or some of a checkpoint's arrays, and verifies them on the devices.
 
-    Call it on every process, from the thread that launches collectives. A step behind a URL is first copied to
-    `scratch`, which all processes must see.
+    `target` is a pytree that names the arrays, and whose leaves give their shape, dtype and sharding. Call it on every
+    process, from the thread that launches collectives. A step behind a URL is first copied to `scratch`, which all
+    processes must see.
     """
     peers = peers or Peers()
     wanted = {name: abstract(leaf) for name, leaf in named_arrays(target).items()}
@@ -90,7 +91,7 @@ def _read(stored: StoredStep, wanted: Wanted) -> dict[str, jax.Array]:
 
 
 def in_groups(wanted: Wanted) -> Iterator[Wanted]:
-    """A few arrays at a time, for work that needs a second copy of all that it is given, as Orbax does."""
+    """Yields a few arrays at a time, to bound the memory of work that copies all its input, as Orbax does."""
     group: Wanted = {}
     size = 0
     for name, like in wanted.items():
@@ -127,7 +128,7 @@ def replica_axes(sharding: Any) -> tuple[str, ...]:
 
 
 def _one_replica(like: jax.ShapeDtypeStruct, turn: int) -> jax.ShapeDtypeStruct:
-    """The array on just one of its replicas. They take turns, so that all hosts share the reading."""
+    """Places the array on one of its replicas. The replicas take turns, so that all hosts share the reading."""
     mesh, repeated = like.sharding.mesh, replica_axes(like.sharding)
     devices = mesh.devices
     for position, axis in enumerate(mesh.axis_names):

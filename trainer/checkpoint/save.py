@@ -1,4 +1,4 @@
-"""The life of a save: fingerprint on the devices, write, read back, seal."""
+"""The steps of a save: fingerprint the state on the devices, write it, read it back, and seal it."""
 
 import contextlib
 import time
@@ -37,8 +37,8 @@ from longstride.trainer.distributed.peers import Peers
 
 
 class Save:
-    """Made on the training thread, which it holds only until the state is off the devices. `finish` does the rest,
-    on any thread. The step is written under a scratch name, and takes its own name once every byte is on storage."""
+    """One save. The constructor blocks the training thread until the state is off the devices, and `finish` does the
+    rest on any thread. The step is written under a scratch name, and renamed once every byte is on storage."""
 
     def __init__(self, step: int, tree: Any, items: Mapping[str, Any], lineage: Lineage, scratch: Folder) -> None:
         state = {name: _checked(name, leaf) for name, leaf in named_arrays(tree).items()}
@@ -58,7 +58,7 @@ class Save:
             (scratch / ARRAYS_FOLDER).path.mkdir(parents=True, exist_ok=True)
             self._wait_for_orbax = arrays.start_writing((scratch / ARRAYS_FOLDER).path, state)
         except OSError as error:
-            self._early_failure = error  # The other processes must hear of it, and they listen in `finish`.
+            self._early_failure = error  # `finish` raises it, so that the other ranks learn of it too.
 
     def finish(self, target: Folder, peers: Peers, for_archive: bool = False, milestone: bool = False) -> StoredStep:
         """Return the sealed step. If anything fails on any process, all raise, and nothing of the step is left."""

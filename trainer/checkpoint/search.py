@@ -25,8 +25,8 @@ from longstride.trainer.metrics.events import Events
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Accept = Callable[[StoredStep, dict[str, Any]], dict[str, Any] | None]
-"""Runs on the leader, which alone reads a step's items. It may raise to refuse the step. All processes get the items,
-or what it returns in their place."""
+"""Checks a step's items on rank 0, which alone reads them, and may raise to refuse the step. All ranks then get the
+items, or what this returns in their place."""
 _PAUSES = (0.2, 1.0, 4.0)
 _NOT_THE_STEPS_FAULT = re.compile(r"RESOURCE_EXHAUSTED|MemoryError|Input/output error|Stale file|Permission denied")
 _IF_IT_LASTS = "The step is kept. If this lasts, go back to an earlier one with --rewind."
@@ -42,7 +42,7 @@ class Restored(Generic[T]):
 
 
 class Search(Generic[T]):
-    """One walk from the newest step towards the oldest. Every process takes part in each move."""
+    """Tries the checkpoints from the newest to the oldest. Every rank takes part in each try."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Search(Generic[T]):
         return about | {"problem": listed.problem, "stored": listed.stored and listed.stored.to_json()}
 
     def _fetch(self, source: StoredStep, tier: Tier) -> StoredStep:
-        """Orbax reads only from a file system, and the run folder needs the step again anyway."""
+        """Copies a step into the run folder, since Orbax reads only from a file system."""
         label = self._peers.from_leader("name the copy", lambda: f"{source.step}-{uuid.uuid4().hex[:8]}")
         scratch, target = self._store.scratch("fetching", label), self._store.checkpoints / source.step
         if self._peers.is_leader:
@@ -126,8 +126,8 @@ class Search(Generic[T]):
         return replace(source, folder=target)
 
     def _restore(self, stored: StoredStep) -> Restored[T]:
-        """A failed restore is taken for damage only on evidence: a file that differs from its checksum in the seal.
-        A step with no seal has no checksums: it is given up after several tries, unless the error is the host's."""
+        """A failed restore counts as damage only if a file differs from its checksum in the seal. A step with no seal
+        has no checksums, so it is given up after several tries, unless the error points to the host."""
         for pause in (*_PAUSES, None):
             try:
                 return self._try(stored)

@@ -32,22 +32,23 @@ from longstride.trainer.config.optimizer import OptimizerConfig
 
 class RunConfig(Section):
     dir: MayChange[LocalPath] = "runs/default"
-    """On a file system that all hosts share. A config file makes it `runs/<the file's name>` by default."""
+    """The run folder, on a file system that all hosts share. A config file's default is `runs/<the file's name>`."""
     seed: Count = Field(default=0, lt=2**32)
-    """For the initial weights and dropout, and for the data order unless `data.seed` is set."""
+    """The seed of the initial weights and of dropout, and of the data order unless `data.seed` is set."""
     time_limit: MayChange[Seconds | None] = None
-    """Save and exit 75 once this start of the job has run for this long."""
+    """The job saves and exits 75 once it has run for this long. Each start has the whole time again."""
 
 
 class TrainConfig(Section):
     batch_size: ByEffect[Size] = 8
-    """Sequences in a step, over all devices and microbatches."""
+    """The global batch size: the sequences in one step, over all devices and microbatches."""
     microbatches: MayChange[Positive] = 1
-    """Parts of a step that run one after another, to save memory. Their gradients are summed."""
+    """Gradient accumulation: a step is split into this many microbatches, to save memory or fill a pipeline."""
     length: ByEffect[RunLength] = Span(100, "steps")
-    """At most 2^31 - 1 steps. `20 tokens per parameter` counts all parameters, the tables and idle experts too."""
+    """How long the run or the stage trains, in steps, tokens or `tokens per parameter`, up to 2^31 - 1 steps. The last
+    form counts all parameters, including the embedding, the output layer and inactive experts."""
     max_skipped_steps: MayChange[Positive] = 25
-    """A gradient that is not finite skips its update. This many in a row are a divergence."""
+    """A step whose gradient is not finite skips its update. This many such steps in a row are a divergence."""
 
     @field_validator("length")
     @classmethod

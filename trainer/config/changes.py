@@ -1,4 +1,4 @@
-"""How a config differs from the one that a checkpoint was trained with, and which differences matter. No JAX."""
+"""Compares a config with the one that a checkpoint was trained with, and says which differences alter the run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Change:
 
 
 def on_resume(key: str) -> OnResume:
-    """The mark on a dotted key's field, or on a section around it."""
+    """Whether a dotted key may change on resume, by the mark on its field or on a section around it."""
     section: Any = Config
     for name in key.split("."):
         if (field := getattr(section, "model_fields", {}).get(name)) is None:
@@ -39,14 +39,14 @@ def changes(before: Config, after: Config) -> list[Change]:
 
 
 def code_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Change]:
-    """Between two sets of hashes of registered code. A name that only one has shows as a change of the config."""
+    """The extensions whose code has changed. One that was added or removed shows as a change of the config instead."""
     return [
         Change(f"the code of {name}", old, after[name]) for name, old in before.items() if after.get(name, old) != old
     ]
 
 
 def differences(before: Any, after: Any) -> list[Change]:
-    """Between two JSON values, by dotted key."""
+    """The differences between two JSON values, by dotted key."""
     old, new = dict(flatten(before)), dict(flatten(after))
     return [Change(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
 

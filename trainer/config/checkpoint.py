@@ -1,4 +1,4 @@
-"""When checkpoints are saved, how many stay, and where their copies go."""
+"""The `checkpoint:` section: when checkpoints are saved, how many are kept, and where their copies go."""
 
 import re
 from typing import Annotated, Any, Self
@@ -33,26 +33,31 @@ Milestones = Annotated[
 
 class ArchiveConfig(Section):
     path: Location | None = None
-    """A folder or an fsspec URL, outside the run folder. Runs may share one."""
+    """The archive: a folder or an fsspec URL outside the run folder, which gets copies of checkpoints. Runs may share
+    one. `s3://` needs the extra `s3`. Give credentials in the environment or in fsspec's own config."""
     options: StorageOptions = {}
-    """Arguments for fsspec, such as `endpoint_url` or `profile`."""
+    """Arguments for fsspec, such as `endpoint_url` or `profile`. Credentials are refused here."""
     every: Interval = parse_span("1 day", time=True)
-    """The first save at or after each such point is copied. So is the last step of every job that exits 0."""
+    """How often a checkpoint is archived. The first save at or after each such point is copied, and so is the last step
+    of every job that exits 0."""
     keep: Positive | None = None
-    """How many archived steps stay, beside milestones and pinned ones. If unset, all stay, abandoned ones too."""
+    """How many archived checkpoints are kept, besides milestones and pinned ones. Abandoned steps are then deleted once
+    a step of the new generation is archived. If unset, nothing is deleted."""
     patience: Seconds = 120.0
-    """How long an unreachable archive is tried when the job cannot go on without it: to restore, and to finish."""
+    """How long a job retries an unreachable archive before it exits 70, when it needs the archive to restore, rewind or
+    finish. A small call also counts as failed after this time (at least 10 s, and at most 30 s)."""
 
 
 class LocalConfig(Section):
     dir: LocalPath | None = None
-    """A folder in each host's own memory or on its own disk. It turns the tier on. `{host}` stands for the host."""
+    """Turns the local tier on: a folder in each host's memory or on its own disk. `{host}` becomes the host's name. A
+    job that is killed and never resumed leaves its files there."""
     every: Cadence = "auto"
-    """Between two local saves."""
+    """The interval between local saves, in the same forms as `checkpoint.every`."""
     copies: Positive = Field(default=2, le=8)
-    """On how many hosts each piece of a step is kept."""
+    """How many hosts keep each piece of a local step. Under `--processes`, each rank counts as a host."""
     lost_share: float = Field(default=0.02, ge=1e-6, le=1)
-    """The share of failures that take every copy of a piece, as `plan` and `checkpoint.every: auto` assume it."""
+    """The share of failures that destroy every copy of a piece, as `plan` and `checkpoint.every: auto` assume."""
 
     @model_validator(mode="after")
     def _has_a_folder(self) -> Self:
@@ -64,15 +69,19 @@ class LocalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint:` section, as keyword arguments. In your own loop, give `archive.every` in steps or as a time."""
+
     every: Cadence = parse_span("1h", time=True)
-    """There is always a save at the end of a job too."""
+    """The interval between saves to the run folder, in steps, tokens or time, or `never`. A job also saves when it
+    ends. `auto` is the Young-Daly interval, from the measured cost of a save and the failures seen so far."""
     keep: Positive = 3
     """How many of the newest verified checkpoints stay in the run folder."""
     keep_every: Milestones = 0
-    """Milestones: also save, and keep for good, the first step that reaches each multiple of these steps or tokens."""
+    """Makes milestones: the first step that reaches each multiple of these steps or tokens is saved, and is never
+    pruned, even if this key changes later. To remove a milestone, delete its folder. 0 makes none."""
     deadline: Seconds = 600.0
-    """A save that takes longer than this to be sealed gets a warning."""
+    """If a save is not sealed within this time, the job warns and writes a `save_overdue` event."""
     mean_time_between_failures: Seconds = 6 * 3600.0
-    """Where `every: auto` starts from, before the run has seen failures of its own."""
+    """The MTBF that `every: auto` assumes at first. The run's own failures soon outweigh it."""
     local: LocalConfig = LocalConfig()
     archive: ArchiveConfig = ArchiveConfig()

@@ -1,4 +1,4 @@
-"""The `divergence:` section."""
+"""The `divergence:` section: what counts as a loss spike, what a job does about one, and how often it replays steps."""
 
 from pydantic import Field
 
@@ -7,15 +7,18 @@ from longstride.data.base.schema import Count, Positive, Section
 
 class DivergenceConfig(Section):
     rewind: bool = False
-    """After a divergence, go back to a checkpoint and skip the data since. Needs `checkpoint.keep` of 2 or more."""
+    """After a divergence, the job goes back to a checkpoint by itself and skips the data that it read since. This needs
+    `checkpoint.keep` of 2 or more."""
     spike: float = Field(default=1.5, gt=1)
-    """A loss above this multiple of its running mean, over about 50 steps, is a spike. Also without `rewind`."""
+    """A loss above this multiple of the running mean of about 50 steps is a loss spike. Warnings and alerts compare
+    with the best running mean so far, and also need a rise of 0.5."""
     patience: Positive = 20
-    """This many spiking or non-finite losses in a row are a divergence."""
+    """This many loss spikes or non-finite losses in a row are a divergence."""
     skip_more: Count = 0
-    """Steps of data to skip beyond those that were trained on."""
+    """How many more steps of data an automatic rewind skips, after the step at which it saw the divergence."""
     max_rewinds: Positive = 5
-    """In the whole run, replays of a spike included. One more divergence stops the job."""
+    """How often the whole run may rewind by itself. The next divergence exits 1. The replay of a spike counts as one,
+    together with the skip that may follow it."""
     replay_every: Count = 0
-    """Run every step whose number is a multiple of this three times, to catch a device that computes wrongly, and
-    replay a divergence before skipping its data. 0 is off. GPUs need `xla.deterministic`."""
+    """Checks for silent data corruption (SDC) by running each Nth step, and a job's last, three times. A divergence is
+    then also replayed before its data is skipped. 0 is off. GPUs need `xla.deterministic`."""

@@ -1,5 +1,5 @@
-"""The rule for a run folder or a checkpoint, which may be anyone's: it may say what the model and the data were, and
-never what to run, load, write or contact. Every reader of a stored config or lineage goes through this module."""
+"""Decides what may be taken from a run folder or a checkpoint, since anyone may have written it. It may say what the
+model and the data were, but never what to run, load, write or contact. All stored configs are read through here."""
 
 import contextlib
 import hashlib
@@ -24,16 +24,16 @@ _DESCRIBES: dict[str, Any] = {
     "run": {"seed"},
     "xla": {"deterministic", "overlap"},
 }
-"""All that is taken from a stored config, less `data.cache`. So a new section is left out until it is listed here."""
+"""The keys that are taken from a stored config, except `data.cache`. A new section is ignored until it is listed."""
 
 
 class Place(NamedTuple):
-    """A location that a stored file names. A remote one would be contacted with the user's keys."""
+    """A location that a stored file names. Contacting a remote one would use the user's credentials."""
 
     location: str
     options: Mapping[str, Any] = {}
     run_dir: str = ""
-    """For an archive, which is trusted for one run folder, and not for copies of it."""
+    """Set for an archive, which is trusted for one run folder and not for copies of it."""
 
     @property
     def is_remote(self) -> bool:
@@ -47,7 +47,7 @@ class Place(NamedTuple):
         return os.path.exists(self._mark)
 
     def trust(self) -> None:
-        """Note that the user has named this place. The note is in their own home, where no run folder can put one."""
+        """Records that the user has named this place. The record is in their home, where no run folder can write."""
         with contextlib.suppress(OSError):  # Then they are asked to name it again.
             self._mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._mark.touch()
@@ -75,7 +75,7 @@ class Place(NamedTuple):
 
 
 def as_recorded(values: Any, where: str) -> Config:
-    """A whole stored config, with the meaning that it had. It is only for comparing: nothing may act on it."""
+    """Reads a whole stored config with the meaning that it had then. Use it only to compare, and never act on it."""
     config = validate_stored(Config, values, where)
     experts = config.model.experts
     if experts and experts.has_constant_gate and "straight_through" not in experts.model_fields_set:
@@ -128,7 +128,7 @@ def remote_places(sources: Iterable[SourceConfig]) -> Iterator[Place]:
 
 
 def data_places(config: Config) -> list[Place]:
-    """The remote ones that training with this config contacts, but for the archive."""
+    """The remote places that training with this config contacts, other than the archive."""
     weights = [Place(config.model.init_from)] if config.model.init_from and is_url(config.model.init_from) else []
     return [*remote_places([*_sources(config, "data"), *_sources(config, "eval")]), *weights]
 

@@ -29,9 +29,10 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Config:
-    """Load a YAML file, a shipped config by name or a dict, and import the extensions that it lists.
+    """Loads and checks a config from a YAML file, a shipped config's name or a dict, and imports its extensions.
 
-    A file with no `run.dir` goes to `runs/<the file's name>`.
+    `overrides` is a list of `key=value` strings, or a dict. In a dict, a dotted key replaces its value as on the
+    command line, and nested dicts are merged as in a file. A file with no `run.dir` gets `runs/<the file's name>`.
     """
     if isinstance(source, Mapping):
         given, where = as_parsed(source, "config"), "config"
@@ -124,7 +125,7 @@ def validate(kind: type[S], values: Any, where: str) -> S:
 
 
 def validate_stored(kind: type[S], values: Any, where: str) -> S:
-    """For what a checkpoint holds. A credential in one of its URLs is dropped, where `validate` would refuse it."""
+    """Like `validate`, for a stored config. A credential in one of its URLs is dropped, and not refused."""
     return validate(kind, map_texts(values, without_credentials), where)
 
 

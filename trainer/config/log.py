@@ -1,4 +1,4 @@
-"""The `log:` section."""
+"""The `log:` section: progress lines, trackers and alerts."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,11 +9,11 @@ from pydantic import AfterValidator, Field
 from longstride.data.base.schema import Seconds, Secret, SecretUrl, Section, StepInterval, resolve_location
 
 REHEARSAL = ("log.tensorboard=false", "log.wandb=null", "log.mlflow=null", "log.alert_command=null")
-"""Overrides for a run that only tries a config out, and so must tell nobody."""
+"""Overrides that turn off trackers and alerts, for a run that only tries a config out."""
 
 
 def _tracking_uri(uri: str) -> str:
-    """What it means to MLflow, with any relative path made absolute."""
+    """Reads the URI as MLflow would, and makes any relative path absolute."""
     parts = urlparse(uri)
     if parts.scheme == "file" and parts.netloc in ("", "localhost"):
         return Path(resolve_location(unquote(parts.path))).as_uri()
@@ -27,40 +27,43 @@ class WandbConfig(Section):
     """Sends the metrics to Weights & Biases, which takes its key and its server from the environment."""
 
     project: str = Field(pattern=r"^[^/\\#?%:]{1,128}$")
-    """The project that gets the run."""
+    """The W&B project of the run."""
     entity: str | None = None
-    """The team or user that owns it."""
+    """The W&B team or user that owns the project."""
     group: str | None = None
-    """Runs with the same group are shown together."""
+    """W&B shows runs with the same group together."""
     name: str | None = None
-    """By default, that of the run folder."""
+    """The run's name in W&B. The default is the run folder's name."""
     mode: Literal["online", "offline"] | None = None
-    """`offline` writes to `RUN/wandb`, for `wandb sync`. By default W&B decides, by `WANDB_MODE`."""
+    """`offline` writes a folder for each job under `RUN/wandb`, and `wandb sync` uploads them to one run. If unset, W&B
+    decides by `WANDB_MODE`."""
 
 
 class MlflowConfig(Section):
     """Sends the metrics to MLflow."""
 
     uri: Annotated[SecretUrl, AfterValidator(_tracking_uri)] | None = Field(default=None, repr=False)
-    """A server, a database or a folder, as MLflow spells them. By default MLflow decides, by `MLFLOW_TRACKING_URI`."""
+    """A server, a database or a folder, as `mlflow.set_tracking_uri` takes it. A store whose driver is not installed is
+    refused at the start. If unset, MLflow decides by `MLFLOW_TRACKING_URI`."""
     experiment: str = Field(default="longstride", min_length=1)
-    """The experiment that gets the run."""
+    """The MLflow experiment of the run."""
     name: str | None = None
-    """By default, that of the run folder."""
+    """The run's name in MLflow. The default is the run folder's name."""
 
 
 class LogConfig(Section):
     every: Seconds = 10.0
-    """Between two plain progress lines, where there is no terminal for a bar."""
+    """The time between progress lines, when there is no terminal for a progress bar."""
     tensorboard: bool = True
-    """Write curves to `RUN/tensorboard`."""
+    """Writes the metrics for TensorBoard, to `RUN/tensorboard`."""
     layer_norms_every: StepInterval = "never"
-    """Steps or tokens between records of each layer's gradient, weight and update norms. Each costs about a step."""
+    """How often to log each layer's gradient, weight and update norms, in steps or tokens. Each time costs a step."""
     wandb: WandbConfig | None = None
     mlflow: MlflowConfig | None = None
     tracker_wait: Seconds = 30.0
-    """How long a job that has sealed its last checkpoint waits for a tracker that is behind."""
+    """How long a job waits at its end for W&B or MLflow to catch up. The next start sends the rest."""
     alert_command: Secret | None = Field(default=None, repr=False)
-    """A shell command. It gets an event as JSON on stdin after a failure, a loss spike or the end of the job."""
+    """A shell command that is run for each alert, with the event as JSON on stdin. It has one minute, and its failure
+    is only a warning. Its output is logged, with the longer words of the command hidden."""
     alert_every: Seconds = 3600.0
-    """An alert that can repeat, such as for a loss spike or a restart, is sent at most once in this time."""
+    """An alert that can repeat, such as a loss spike or a restart, is sent at most once in this time."""

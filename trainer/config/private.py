@@ -1,4 +1,4 @@
-"""Keeps the secrets of a saved config with the user who gave them, since a run folder gets shared."""
+"""Keeps a saved config's secrets in the user's home folder, since a run folder may be shared."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def keep_secrets(path: Path, shared: Any, whole: Any) -> None:
-    """Without a home folder that takes them they are not kept, and `require_secrets` says so when they are needed."""
+    """If the home folder cannot be written, the secrets are not kept, and `require_secrets` later asks for them."""
     with contextlib.suppress(OSError):
         file = _private_file(path)
         if shared == whole:

@@ -21,7 +21,7 @@ _LOOK_ALIKES = re.compile("[\u00a0\u3000\uff1a\uff0c]")
 
 
 class _Loader(yaml.SafeLoader):
-    """Makes null None, and leaves every other scalar as text."""
+    """Reads null as None, and every other scalar as text."""
 
     yaml_constructors = {"tag:yaml.org,2002:null": yaml.SafeLoader.construct_yaml_null}
 
@@ -57,7 +57,7 @@ def parse_yaml(content: str | bytes, where: str) -> Any:
 
 
 def as_parsed(value: Any, where: str, path: tuple[str, ...] = ()) -> Any:
-    """Python values as `parse_yaml` gives those of a file, so that the config's types read both in the same way."""
+    """Converts Python values to what `parse_yaml` gives for a file, so that the config's types read both alike."""
     if len(path) > MAX_DEPTH:
         raise InputError(f"{where}: a config nests at most {MAX_DEPTH} levels deep.")
     if value is None:
@@ -75,7 +75,7 @@ def as_parsed(value: Any, where: str, path: tuple[str, ...] = ()) -> Any:
 
 
 def _look_alike(text: str) -> str:
-    """Web pages and input methods put in characters that look like YAML's own."""
+    """A hint about a character that only looks like a space, a colon or a comma, as pasted from a web page."""
     if not (found := _LOOK_ALIKES.search(text)):
         return ""
     line = text.count("\n", 0, found.start()) + 1
@@ -83,7 +83,7 @@ def _look_alike(text: str) -> str:
 
 
 def _check(node: yaml.Node | None, where: str, depth: int, count: Iterator[int]) -> None:
-    """PyYAML sets no limits, and lets the last of two equal keys win."""
+    """Enforces the limits on size and depth, and refuses duplicate keys. PyYAML does neither."""
     if depth > MAX_DEPTH or next(count) > MAX_VALUES:
         limits = f"at most {MAX_VALUES:,} values and nests at most {MAX_DEPTH} levels deep"
         raise InputError(f"{where}: with its aliases written out, a config has {limits}.")

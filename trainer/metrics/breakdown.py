@@ -8,14 +8,14 @@ from longstride.trainer.metrics.events import Record
 
 
 def by_source(sources: Sequence[str], losses: Sequence[float], targets: Sequence[int]) -> Record:
-    """From each row's source, summed loss and targets. A source with no target in the step is left out."""
+    """Sums the rows' losses and targets by source. A source with no target in the step is left out."""
     scored = [row for row, count in enumerate(targets) if count]
     sums: defaultdict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
     for row in scored:
         sums[sources[row]] += losses[row]
         counts[sources[row]] += targets[row]
-    # By what a row adds to the step's loss, so that one with a single unlucky target does not win.
+    # Rows are ranked by what they add to the step's loss, so that a row with one unlucky target does not win.
     mean = sum(sums.values()) / max(counts.total(), 1)
     worst = max(scored, key=lambda row: losses[row] - mean * targets[row], default=None)
     return {
@@ -27,6 +27,6 @@ def by_source(sources: Sequence[str], losses: Sequence[float], targets: Sequence
 
 
 def by_layer(norms: Mapping[str, Mapping[str, Any]]) -> Record:
-    """From NumPy's arrays, where the step has any."""
+    """Turns the layers' norms, if this step measured any, from NumPy arrays into lists."""
     lists = {kind: {name: array.tolist() for name, array in arrays.items()} for kind, arrays in norms.items()}
     return {"layer_norms": lists} if lists else {}

@@ -1,4 +1,4 @@
-"""The JSON Lines files of a run folder, and `events.jsonl`, which records what happened across restarts."""
+"""Reads and appends to a run folder's JSON Lines files, above all `events.jsonl`. `event_kinds.py` lists the events."""
 
 import functools
 import json
@@ -19,11 +19,11 @@ EVENTS_FILE = "events.jsonl"
 Record = dict[str, Any]
 T = TypeVar("T")
 LISTENERS: list[Callable[[Record], None]] = []
-"""Each hears of every event that this process writes, even to a full disk. It must not block."""
+"""Each is called with every event that this process writes, even if the disk is full. It must not block."""
 
 
 class Events:
-    """Appends events from any thread. With no folder it drops them, as every rank but the first does."""
+    """Appends events from any thread. With no folder it drops them, which is what all ranks but rank 0 do."""
 
     def __init__(self, run_dir: Path | None) -> None:
         self._path = None if run_dir is None else run_dir / EVENTS_FILE
@@ -61,8 +61,8 @@ def append_record(path: Path, record: Record) -> None:
 
 
 def read_records(path: Path, accept: Callable[[Record], bool] = is_sound, last_bytes: int = 0) -> Iterator[Record]:
-    """The records of a file, or of its `last_bytes`. It need not exist. What cannot be used is passed over, with a
-    warning: these files hold no training state, so nothing in them may stop a command."""
+    """Yields the records of a file, or of its `last_bytes`. A missing file has none, and damaged lines are skipped with
+    a warning. These files hold no training state, so nothing in them may stop a command."""
     passed_over = 0
     try:
         with path.open("rb") as file:
@@ -72,7 +72,7 @@ def read_records(path: Path, accept: Callable[[Record], bool] = is_sound, last_b
                 if (record := decode_record(line)) is not None and accept(record):
                     yield record
                 else:
-                    passed_over += line.endswith(b"\n") or not line.startswith(b'{"')  # Else it is being written.
+                    passed_over += line.endswith(b"\n") or not line.startswith(b'{"')  # Not one still being written.
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
@@ -95,7 +95,7 @@ def read_record(path: Path, accept: Callable[[Record], bool] = is_sound) -> Reco
 
 
 def or_else(read: Callable[[], T], default: T) -> T:
-    """What `read` returns; but if it refuses a file, a warning and `default`."""
+    """Returns what `read` returns. If that refuses a file, warns and returns `default`."""
     try:
         return read()
     except (InputError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The load on each layer's experts as a step reports it, and when a router counts as collapsed. Imports no JAX."""
+"""Reports the load on each MoE layer's experts, and detects router collapse. Imports no JAX."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ IDLE = 0.1
 """An expert is idle if it gets less than this share of the mean load."""
 BY_LAYER_EVERY = 10
 PATIENCE = 100
-"""Steps. A new router often crowds a few experts for a while, until balancing takes hold."""
+"""In steps. A new router often overloads a few experts for a while, until load balancing takes hold."""
 
 
 class ExpertLoad(NamedTuple):
@@ -21,9 +21,9 @@ class ExpertLoad(NamedTuple):
     """The busiest expert's tokens, as a multiple of the mean."""
     least: Any
     idle: Any
-    """How many experts are."""
+    """How many experts are idle."""
     overflow: Any
-    """The share of the choices that missed the first exchange along `mesh.expert`."""
+    """The share of the router's choices that did not fit in the first all-to-all along `mesh.expert`."""
 
 
 def describe(load: ExpertLoad, step: int) -> Record:
@@ -38,7 +38,7 @@ def describe(load: ExpertLoad, step: int) -> Record:
 
 
 class CollapseWatch:
-    """A router has collapsed when half of the experts that it could do without have been idle for `PATIENCE` steps."""
+    """A router has collapsed when half of its experts beyond `active` have been idle for `PATIENCE` steps."""
 
     def __init__(self, config: ExpertsConfig) -> None:
         self._too_many = max(1, (config.count - config.active) / 2)

@@ -1,4 +1,4 @@
-"""What the fields of events and metrics may hold. Readers check each record here, and can then rely on its types."""
+"""Validates the fields of events and metrics. Readers check each record here, and can then rely on its types."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 LATEST_TIME = 1e11
-"""In seconds, as a time or as a duration. Dates end not far beyond."""
+"""The largest time or duration allowed, in seconds. Python's dates end not far beyond it."""
 _Count = Annotated[int, Field(ge=0, le=2**63)]
 _Seconds = Annotated[float, Field(ge=0, le=LATEST_TIME)]
 _Number = Annotated[float, Field(ge=-1e40, le=1e40)]
@@ -62,7 +62,7 @@ class _Record(BaseModel):
 
 
 class _Stretch(_Record):
-    """An entry of the goodput ledger, with its seconds by phase."""
+    """An entry of the goodput ledger: one interval of wall time, with its seconds by phase."""
 
     seconds: dict[str, _Seconds]
     first_step: dict[str, _Seconds] = {}
@@ -93,5 +93,5 @@ def is_sound_stretch(stretch: Mapping[str, Any]) -> bool:
 
 
 def is_newer(record: Mapping[str, Any]) -> bool:
-    """A later version may have other fields. Its reader says so, which is more use than calling it damaged."""
+    """Whether a later release wrote the record. Its reader then asks for an upgrade, and does not call it damaged."""
     return bool((record.get("version") or 1) > 1)

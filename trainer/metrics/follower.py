@@ -1,6 +1,7 @@
-"""A sink with a thread that follows metrics.jsonl and eval.jsonl.
+"""The base class of the trackers: a sink whose thread follows metrics.jsonl and eval.jsonl.
 
-The files are the queue: a step never waits for a tracker, and what a tracker misses it gets later.
+The files are the queue, so a step never waits for a tracker, and a tracker gets later whatever it has missed. Steps
+that were taken again are told by their records' times, so hosts' clocks must agree to within the time of a restart.
 """
 
 import itertools
@@ -23,23 +24,23 @@ FILES = {"train": METRICS_FILE, "eval": EVAL_FILE}
 _RETRY_SECONDS = 15.0
 _BATCH = 200
 _threads: dict[tuple[str, Path], threading.Thread] = {}
-"""The latest for each tracker and run. After a rollback it may still be at work, and the next must wait for it."""
+"""The latest thread of each tracker and run. After a rewind it may still be working, and the next must wait for it."""
 
 
 class Sent(NamedTuple):
-    """How far a tracker has got. It is kept with the points themselves, so that neither outlives the other."""
+    """The last steps that a tracker has been sent. It is stored with the points, so that both are lost together."""
 
     train: int = 0
     eval: int = 0
     time: float = math.inf
-    """Of the last training record that was sent. A later record of no later step is of another history."""
+    """The time of the last training record sent. A newer record of the same step means that the run went back."""
 
     def encode(self) -> str:
         return json.dumps({"version": 1, **self._asdict(), "time": min(self.time, 1e30)})
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Sent":
-        """If it is damaged, all is sent again."""
+        """A damaged text counts as nothing sent, so everything is sent again."""
         match decode_record(text.encode() if isinstance(text, str) else text):
             case {"version": 1, "train": int(train), "eval": int(evaluated), "time": float(time)}:
                 return cls(train, evaluated, time)
@@ -52,7 +53,7 @@ class Sent(NamedTuple):
 
 class Follower(Sink):
     name: str
-    """Of its key under `log`."""
+    """The tracker's key in the `log:` section."""
     poll_seconds, close_seconds = 2.0, 5.0
 
     def __init__(self, context: SinkContext) -> None:
@@ -72,7 +73,7 @@ class Follower(Sink):
         raise NotImplementedError
 
     def go_on_after(self, step: int) -> None:
-        """Called once, before any point. Those that the tracker has of later steps are out of date."""
+        """Called once, before any point is sent. The tracker's points after `step` are out of date."""
 
     def send(self, points: list[Point], sent: Sent) -> None:
         """Stores the points, and then `sent`."""
@@ -119,7 +120,7 @@ class Follower(Sink):
             self._closing.wait(_RETRY_SECONDS if is_down else self.poll_seconds)
 
     def _still_true(self, sent: Sent) -> Sent:
-        """The run may have gone back, even several times, while the tracker was down or turned off."""
+        """Drops from `sent` the steps that the run has taken again while the tracker was down or turned off."""
         step = last_step_made_by(self.context.run_dir / METRICS_FILE, min(sent.train, self.context.step), sent.time)
         return Sent(step, min(sent.eval, step), sent.time)
 

@@ -36,7 +36,7 @@ _RESTART_PHASES = {"join": "join", "start": "startup", "restore": "restore", "co
 @dataclass(frozen=True)
 class Ledger:
     seconds: dict[str, float]
-    """By category. They add up to the time from the first start to the last sign of life."""
+    """Seconds by category. They add up to the time from the first start to the last sign of life."""
     useful_steps: int
     recomputed_steps: int
     """Steps whose result was lost to a failure or abandoned by going back."""
@@ -76,7 +76,7 @@ def read_ledger(run_dir: Path, events: Sequence[Record] | None = None) -> Ledger
 
 
 def split_restarts(stretches: Iterable[Record], events: Iterable[Record]) -> list[dict[str, float]]:
-    """Each runs from the last sign of progress before a failure to the end of the next first step."""
+    """Times each restart by phase, from the last progress before the failure to the end of the next first step."""
     notices = [event["noticed"] for event in events if event["event"] == "attempt_failed" and event.get("noticed")]
     ordered, restarts = list(_without_repeats(stretches)), []
     for lost, start, steps in zip(ordered, ordered[1:], ordered[2:], strict=False):
@@ -92,12 +92,12 @@ def split_restarts(stretches: Iterable[Record], events: Iterable[Record]) -> lis
 
 
 def add_up(stretches: Iterable[Record], failures: int = 0) -> Ledger:
-    """The gaps between stretches are downtime. A stretch that starts from an earlier step undoes the work after it."""
+    """Sums the ledger's stretches of time. Gaps are downtime. A stretch from an earlier step undoes the later work."""
     seconds = dict.fromkeys(CATEGORIES, 0.0)
     standing: list[_Work] = []
     until, recomputed_steps = None, 0
     for stretch in _without_repeats(stretches):
-        # A gap is negative where a clock that was ahead is right again. That takes back the gap that it made.
+        # If a clock jumped ahead and was then corrected, the negative gap cancels the false downtime.
         seconds["downtime"] = max(seconds["downtime"] + (0.0 if until is None else stretch["since"] - until), 0.0)
         until = stretch["until"]
         lost = _undo(standing, stretch["from_step"])
@@ -114,7 +114,7 @@ def add_up(stretches: Iterable[Record], failures: int = 0) -> Ledger:
 
 
 def count_failures(events: Iterable[Record]) -> int:
-    """Starts that ended without a `stop`, or in an error. The supervisor also knows of those that never got so far."""
+    """Counts the jobs that ended in an error or without a `stop`, and attempts that failed before their `start`."""
     failures, is_open = 0, False
     for event in events:
         if event["event"] == "start":

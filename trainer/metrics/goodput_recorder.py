@@ -1,8 +1,8 @@
 """Records where a process's time goes, as `ledger` events.
 
 Each event covers one stretch of time. The stretch that is still open is kept in `activity.json`, where `status` sees it
-and where the next start finds it after a crash. Time is booked only when the training thread moves on, so that of a
-hang is never booked, and counts as downtime.
+and where the next start finds it after a crash. Time is booked only when the training thread moves on, so the time of
+a hang is never booked, and counts as downtime.
 """
 
 import contextlib

@@ -51,6 +51,6 @@ class ProgressDisplay(Sink):
         return f"loss {record['loss']:.4f}  {format_count(rate)} tokens/s{mfu}  {left} left"
 
     def _mean(self, rate: str) -> float:
-        """Over the recent steps' time, so that one quick step does not count for more than it lasted."""
+        """The mean over the recent steps, weighted by their duration."""
         seconds = sum(record["step_seconds"] for record in self._recent)
         return float(sum(record[rate] * record["step_seconds"] for record in self._recent) / seconds)

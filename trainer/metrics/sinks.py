@@ -12,6 +12,7 @@ from longstride.data.base.extensions import Registry
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import flatten
 from longstride.trainer.metrics.events import Record
+from longstride.trainer.metrics.metric_kinds import NOT_CURVES
 
 log = logging.getLogger(__name__)
 Group = Literal["train", "eval"]
@@ -27,7 +28,6 @@ SINKS = Registry(
         "mlflow": "longstride.trainer.metrics.trackers:MLflow",
     },
 )
-_NOT_CURVES = ("step", "time", "version", "worst_row")
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class SinkContext:
     last_step: int
     last_tokens: int
     abandoned_records: Path | None = None
-    """Where those records are kept, if the run has gone back."""
+    """Where to move the records of those later steps, if the run has gone back."""
     run_id: str = ""
     total_steps: int = 0
-    """Of the whole run, where `last_step` is this job's."""
+    """The last step of the whole run. `last_step` is the last step of this job."""
 
     @property
     def run_dir(self) -> Path:
@@ -49,7 +49,7 @@ class SinkContext:
 
 
 class Sink:
-    """Opened on rank 0 at each start and after each rollback. It runs in the training thread, so it must not block."""
+    """A destination of metrics, opened on rank 0 at each start and rewind. It must not block the training thread."""
 
     essential = False
     """Whether its failure stops the job. Any other sink that fails is reported and left out until the next start."""
@@ -97,7 +97,7 @@ def curves(group: str, record: Record) -> dict[str, float]:
     return {
         f"{group}/{key.replace('.', '/')}": math.nan if value is None else float(value)
         for key, value in flatten(record)
-        if (isinstance(value, int | float) and key not in _NOT_CURVES)
+        if (isinstance(value, int | float) and key not in NOT_CURVES)
         or (value is None and key in ("loss", "grad_norm"))
     }
 

@@ -1,4 +1,4 @@
-"""A JSON Lines file with at most one record a step: `metrics.jsonl` and `eval.jsonl`."""
+"""Writes and reads `metrics.jsonl` and `eval.jsonl`, which have at most one record for each step."""
 
 import contextlib
 import itertools
@@ -81,7 +81,7 @@ def has_record(path: Path, step: int) -> bool:
 
 
 def last_record(path: Path, step: int) -> Record | None:
-    """The last one up to `step`, if the file has any and can be read."""
+    """The last record up to `step`, or None if the file has none or cannot be read."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         sound = (record for _, record in _backwards(file.fileno()) if is_sound_step(record))
         return next((record for record in sound if record["step"] <= step), None)
@@ -89,7 +89,7 @@ def last_record(path: Path, step: int) -> Record | None:
 
 
 def records_after(path: Path, step: int) -> Iterator[Record]:
-    """Of a file that may be growing, or not be there."""
+    """Yields the records after `step`. The file may be growing, or missing."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(_end_of_step(file.fileno(), step)[0] if step > 0 else 0)
         whole_lines = itertools.takewhile(lambda line: line.endswith(b"\n"), file)
@@ -112,7 +112,7 @@ def _end_of_step(descriptor: int, step: int) -> tuple[int, int | None]:
 
 
 def _backwards(descriptor: int) -> Iterator[tuple[int, Record]]:
-    """Each whole line's end and record, from the last, so that a long run's file costs no more than a short one's."""
+    """Yields each whole line's end offset and record, last line first, so that a long file costs no more."""
     start, rest = os.fstat(descriptor).st_size, b""
     while start:
         size = min(start, max(_BLOCK_BYTES, len(rest)))

@@ -1,4 +1,4 @@
-"""Scalars for TensorBoard, in `RUN/tensorboard`."""
+"""Writes the metrics as scalars for TensorBoard, in `RUN/tensorboard`."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow."""
+"""Sends the metrics to Weights & Biases and MLflow."""
 
 import importlib.util
 import os
@@ -24,7 +24,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 def check_installed(config: LogConfig) -> None:
-    """Refuses a tracker that could never get a point, since a failing one does not stop the run."""
+    """Refuses at the start a tracker that is not installed, since a tracker's later failures do not stop the run."""
     for name in ("wandb", "mlflow"):
         if getattr(config, name) and not importlib.util.find_spec(name):
             raise missing_extra(name, name)
@@ -93,7 +93,7 @@ class MLflow(Follower):
     def connect(self) -> Sent:
         from mlflow import MlflowClient
 
-        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Or MLflow refuses a `uri` that is a folder.
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Otherwise MLflow refuses a folder as `uri`.
         self._client = MlflowClient(self.settings.uri)
         run = self._find_run()
         self._run_id = run.info.run_id
@@ -143,11 +143,11 @@ class MLflow(Follower):
 
 
 def _sent_by(latest: Mapping[str, Any]) -> Sent:
-    """A run that an earlier version tracked has only the latest value of each curve."""
+    """How far a tracked run has got. One from an earlier release has only the latest value of each curve."""
     steps = (int(latest.get(f"{group}/step", 0)) for group in FILES)
     return Sent.decode(latest[_SENT]) if _SENT in latest else Sent(*steps)
 
 
 def _plain(name: str) -> str:
-    """MLflow takes only short names that could be relative paths."""
+    """Makes a name that MLflow accepts: a short one that could be a relative path."""
     return "/".join(re.sub(r"[^\w. -]", "_", part).strip(".") or "_" for part in name[:240].split("/"))

@@ -1,1 +1,1 @@
-"""Running steps again to prove them: within a job, and afterwards."""
+"""Replay: runs steps again and compares the results, to find silent data corruption during a job or afterwards."""

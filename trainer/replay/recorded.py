@@ -1,4 +1,4 @@
-"""What a run recorded of a stretch of its steps, and what a replay of them starts from. Imports no JAX."""
+"""Reads what a run recorded about a range of steps, and finds where a replay of them starts. Imports no JAX."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class Recorded:
         return self.origin.step if self.origin else 0
 
     def config(self, overrides: Sequence[str]) -> Config:
-        """What a replay may take from the config that these steps ran with."""
+        """The config that these steps ran with, less the keys that a stored config may not set (see foreign.py)."""
         values, where = self._stored_config()
         recorded = as_recorded(values, where)
         recorded = self.beginning.applied_to(recorded) if self.beginning else recorded
@@ -89,7 +89,7 @@ class Recorded:
         return stored
 
     def _stored_config(self) -> tuple[Any, str]:
-        """The config of these steps, and where it was found. The run folder has only the last start's."""
+        """The config of these steps, and where it was found. The run folder holds only the last job's config."""
         changes = sorted(event.get("step") or 0 for event in self.events if event["event"] == "config_changed")
         if not (later := [step for step in changes if step > self.origin_step]):
             return read_yaml(self.run_dir / CONFIG_FILE), str(self.run_dir / CONFIG_FILE)

@@ -1,4 +1,4 @@
-"""Which steps cannot be run again, because text that they read has been redacted. Imports no JAX."""
+"""Finds the steps that cannot be replayed, because text that they read has since been redacted. Imports no JAX."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ _MOST_NAMED = 12
 
 
 def refuse_unprovable(recorded: Recorded, catalog: Catalog) -> None:
-    """A replay would give other results from such a step on, which must not be taken for a fault."""
+    """Refuses such steps, since a replay would differ from there on and look like a hardware fault."""
     recipe = recorded.recipe
     if not (redacted := SpanFinder({name: [(0, source.redacted)] for name, source in catalog.sources.items()})):
         return
@@ -39,7 +39,7 @@ def _is_among(spans: list[tuple[int, int, int]], row: int, first: int, stop: int
 
 
 def _stretches(steps: Iterable[int]) -> str:
-    """Like `3, 7:9`, as `--steps` spells them."""
+    """Formats steps as `--steps` takes them, like `3, 7:9`."""
     found: list[list[int]] = []
     for step in steps:
         if found and found[-1][1] == step - 1:

@@ -1,4 +1,8 @@
-"""A job's replay of its own steps, to catch a device that computes wrongly and raises no error."""
+"""`divergence.replay_every`: a job replays its own steps, to catch silent data corruption (SDC).
+
+A step is repeated in place, which finds a transient fault if it struck this step. It is also run with its rows moved to
+other devices, which finds a permanent fault, unless that touches only the weights' gradients or the update.
+"""
 
 import logging
 from collections import Counter, OrderedDict, deque
@@ -23,8 +27,7 @@ from longstride.trainer.step import StepMetrics
 log = logging.getLogger(__name__)
 Step = Callable[[TrainState, Batch], tuple[TrainState, StepMetrics]]
 _ALIKE = ("data", "fsdp")
-"""Groups of devices that differ only along these axes do the very same sums for a row, so they must agree in every
-bit."""
+"""Devices that differ only along these axes do the same sums for a row, so their results must agree in every bit."""
 _REMEMBERED_STEPS = 1000
 _MOST_NAMED = 8
 
@@ -63,7 +66,7 @@ class SpotChecks:
         self._sound = deque([0], maxlen=_REMEMBERED_STEPS)
 
     def begin(self, step: int, trusted: int, last_step: int) -> None:
-        """From a checkpoint of `step`, which says up to which step it is `trusted`. This job may know more."""
+        """Starts from `step`, whose checkpoint says that replays confirmed up to `trusted`. This job may know more."""
         if step < self._began_at:  # Another job took the steps between, perhaps with another mesh or config.
             self._witnesses.clear()
         self._began_at, self._last_step = step, last_step
@@ -78,7 +81,7 @@ class SpotChecks:
         return bool(self._every) and (step % self._every == 0 or step in (self._spike, self._last_step))
 
     def trusted(self, step: int) -> int:
-        """The newest step up to this one that a mismatch would not put in doubt."""
+        """The newest step up to `step` that a replay has confirmed. With replays off, every step is trusted."""
         return max((sound for sound in self._sound if sound <= step), default=0) if self._every else step
 
     def is_replaying(self, spike: int) -> bool:
@@ -100,7 +103,7 @@ class SpotChecks:
             self._check(step, self._suspects(first != found), "when a loss spike was replayed")
 
     def replay(self, step: int, run: Step, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
-        """The step's own result. The state waits in host memory, since each run of the step consumes it."""
+        """Runs the step up to three times, compares, and returns its result. A copy of the state waits on the host."""
         again, order = _kept_on_host(state), self._other_places(len(batch.tokens))
         moved = None
         if self._moves_rows:
@@ -135,8 +138,8 @@ class SpotChecks:
             raise WrongResultsError(step, self.trusted(step - 1), ranks, evidence)
 
     def _other_places(self, rows: int) -> np.ndarray:
-        """Which row each place gets. A group's rows go far away, and not to the group whose rows it gets: so a faulty
-        group is the only one that is part of two mismatches."""
+        """A permutation of the rows that sends each device group's rows to a distant group. Groups do not swap with
+        each other, so a faulty group is the only one that takes part in two mismatches."""
         places, order = self._rows_of_groups(rows), np.empty(rows, np.int32)
         order[places] = np.roll(places, max((len(places) - 1) // 2, 1), axis=0)
         return order
@@ -169,7 +172,7 @@ def _evidence(state: TrainState, metrics: StepMetrics, keep: bool) -> tuple[Find
 
 
 def _kept_on_host(state: TrainState) -> Callable[[], TrainState]:
-    """A function that puts the state on the devices again."""
+    """Copies the state to host memory, and returns a function that puts it on the devices again."""
 
     def keep(array: jax.Array) -> Callable[[], jax.Array]:
         shape, sharding = array.shape, array.sharding

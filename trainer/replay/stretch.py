@@ -1,4 +1,4 @@
-"""Runs a recorded stretch of steps again, and compares. It writes nothing."""
+"""`longstride replay`: runs a range of recorded steps again and compares the results. It writes nothing."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ from longstride.trainer.step import StepMetrics, compile_step, has_crowded_rows,
 
 
 def replay_stretch(recorded: Recorded, config: Config, peers: Peers) -> Record:
-    """Call it on every rank. It ends at the first step that differs, since all after it would."""
+    """Call it on every rank. It stops at the first step that differs, since all later steps would differ too."""
     enable_compilation_cache(config, peers)
     mesh = build_mesh(config.mesh)
     check_fit(config, mesh, {recorded.recipe.shape(step) for step in recorded.records})
@@ -125,7 +125,7 @@ def _other_arrays(stored: StoredStep, state: TrainState, peers: Peers) -> list[s
 
 
 def _caveats(recorded: Recorded, config: Config, mesh: Mesh, peers: Peers) -> Iterator[str]:
-    """Why a difference would not be a sign of a fault."""
+    """Yields the reasons why a difference would not prove a fault, such as another mesh."""
     if jax.default_backend() != "cpu" and not config.xla.deterministic:
         yield NOT_DETERMINISTIC
     if missing := [flag for flag in recorded.xla_flags() if flag not in config.xla.flags]:

@@ -1,4 +1,4 @@
-"""Runs `log.alert_command` for the events that someone should hear of. Imports no JAX."""
+"""Runs `log.alert_command` for the events that a person should hear about. Imports no JAX."""
 
 import logging
 import os
@@ -15,30 +15,13 @@ from longstride.data.base.redaction import hide_known, redact, redact_values
 from longstride.trainer.config import Config
 from longstride.trainer.config.private import require_secrets
 from longstride.trainer.distributed.heartbeat import HEARTBEAT_FILE_VARIABLE
+from longstride.trainer.metrics.event_kinds import EVENTS
 from longstride.trainer.metrics.events import LISTENERS, Events, Record, encode_record, read_events
 
 log = logging.getLogger(__name__)
-ALERTS = {
-    "gave_up": True,
-    "diverged": True,
-    "blown_up": True,
-    "router_collapsed": True,
-    "wrong_results": True,
-    "waiting_for_hosts": True,
-    "straggler": True,
-    "save_failed": True,
-    "save_overdue": True,
-    "archive_failed": True,
-    "archive_skipped": True,
-    "loss_spike": False,
-    "attempt_failed": False,
-    "damaged": False,
-    "host_replaced": False,
-    "replicas_dropped": False,
-    "replicas_restored": False,
-}
+ALERTS = {name: kind.alert == "urgent" for name, kind in EVENTS.items() if kind.alert}
 """The events that are sent, and whether each is urgent."""
-_NEVER_HELD_BACK = ("ended", "gave_up", "diverged", "wrong_results", "replicas_dropped", "replicas_restored")
+NEVER_HELD_BACK = ("ended", "gave_up", "diverged", "wrong_results", "replicas_dropped", "replicas_restored")
 TIME_LIMIT = 60.0
 _OUTPUT_SHOWN = 2000
 
@@ -61,7 +44,7 @@ class Alerts:
         self._thread.shutdown()
 
     def ended(self, **fields: Any) -> None:
-        """Under a supervisor, a rank's end is not the job's."""
+        """Sends the `ended` alert. Under a supervisor the job may outlive this rank, so the supervisor sends it."""
         if HEARTBEAT_FILE_VARIABLE not in os.environ:
             self._send({"event": "ended", "time": time.time(), **fields})
 
@@ -75,10 +58,10 @@ class Alerts:
         if self._command:
             is_urgent = ALERTS.get(event["event"], event.get("exit") not in (Exit.DONE, Exit.PREEMPTED))
             alert = redact_values(event) | {"run": self._run_dir, "urgent": is_urgent}
-            self._thread.submit(_run if event["event"] in _NEVER_HELD_BACK else self._run_if_due, self._command, alert)
+            self._thread.submit(_run if event["event"] in NEVER_HELD_BACK else self._run_if_due, self._command, alert)
 
     def _run_if_due(self, command: str, alert: Record) -> None:
-        """What was sent is recorded, so that a job that keeps restarting does not send it at each start."""
+        """Applies `log.alert_every`. Each alert is recorded as an event, so the limit holds across restarts."""
         kind, now, run_dir = alert["event"], alert["time"], Path(self._run_dir)
         if abs(now - self._last_sent.get(kind, 0)) < self._interval:
             return
@@ -95,7 +78,7 @@ class Alerts:
 
 
 def _run(command: str, event: Record) -> bool:
-    """In a session of its own, so that a Ctrl-C to the job spares it, and all that it starts can be ended together."""
+    """Runs the command in a session of its own, so that Ctrl-C spares it and its children can be killed with it."""
     pipe = subprocess.PIPE
     try:
         with subprocess.Popen(
@@ -118,5 +101,5 @@ def _run(command: str, event: Record) -> bool:
 
 
 def _without_secrets(output: str, command: str) -> str:
-    """Any longer word of the command, or of a variable that it names, may be a secret."""
+    """Hides each longer word of the command, and of the variables that it names, since any may be a secret."""
     return redact(hide_known(output, re.findall(r"[\w+-]{6,}", os.path.expandvars(command))))

@@ -1,4 +1,4 @@
-"""Records what a run's step 0 was made from, since the keys that say so may change on resume. Imports no JAX."""
+"""Records what a run's step 0 was made from, so that a rewind to step 0 gives the same state. Imports no JAX."""
 
 import contextlib
 from dataclasses import asdict, dataclass, replace
@@ -42,7 +42,7 @@ class Beginning:
         return cls(**fields["beginning"]) if fields["run_id"] == run_id else None
 
     def write(self, run_dir: Path, run_id: str) -> None:
-        with contextlib.suppress(OSError):  # Each checkpoint has it too.
+        with contextlib.suppress(OSError):  # Each checkpoint holds this record too.
             Folder(str(run_dir)).write(BEGINNING_FILE, records.encode({"run_id": run_id, "beginning": asdict(self)}))
 
     def applied_to(self, config: Config) -> Config:
@@ -51,7 +51,7 @@ class Beginning:
         return config.model_copy(update={"model": model, "optimizer": optimizer})
 
     def find_weights(self, checkpoint: str) -> StoredStep:
-        """The recorded weights if `checkpoint` still has them, or else whatever it names now."""
+        """Returns the recorded weights if `checkpoint` still has them, or else whatever it names now."""
         stored = locate(checkpoint)
         if self.weights in (None, _hash(stored)):
             return stored
@@ -63,7 +63,7 @@ class Beginning:
         return replace(self, step=stored.step, weights=_hash(stored)) if stored else self
 
     def changes_to(self, other: "Beginning") -> list[Change]:
-        """The same weights may have moved to another path."""
+        """Lists the differences. The same weights at another path are no difference."""
         found = [
             Change("model.init_std", self.init_std, other.init_std),
             Change("optimizer.initial_loss_scale", self.initial_loss_scale, other.initial_loss_scale),
@@ -80,7 +80,7 @@ class Beginning:
 def choose_beginning(
     config: Config, recorded: Beginning | None, accept_changes: bool
 ) -> tuple[Beginning, StoredStep | None]:
-    """What the config asks for, and its initial weights. Unless changes are accepted, that must be as `recorded`."""
+    """Returns the config's beginning and its weights. Without `accept_changes` they must match `recorded`."""
     asked = Beginning.asked(config)
     if recorded and accept_changes and recorded.init_from != asked.init_from:
         recorded = None
@@ -109,7 +109,7 @@ def refuse_other_weights(recorded: Beginning, init_from: str) -> None:
 
 
 def locate_parent(lineage: Lineage) -> StoredStep:
-    """The very checkpoint that a branch began from."""
+    """Finds the checkpoint that a branch began from, and checks that no other has taken its place."""
     parent = lineage.parent or {}
     Place(parent["location"], parent["options"]).require("The run's lineage", "branch again into a new run.dir")
     stored = locate(parent["location"], parent["options"])

@@ -1,4 +1,4 @@
-"""A run that begins at another's checkpoint: a branch, a new stage, or new training of its weights. Imports no JAX."""
+"""Checks a run that begins at another run's checkpoint, by `--from` or `model.init_from`. Imports no JAX."""
 
 import logging
 from collections import Counter
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def find_parent(config: Config, start: Start, check_fit: Callable[[StoredStep], None]) -> dict[str, Any]:
-    """The lineage's record of `--from`. A branch that has begun needs no parent, even if its own folder is lost."""
+    """Returns the lineage's record of `--from`. A branch that has begun reuses it, so its parent may be gone."""
     try:
         given = resolve_location(start.branch_from or "")
     except ValueError as error:
@@ -61,7 +61,7 @@ def check_has_state(stored: StoredStep) -> None:
 
 
 def check_branch(stored: StoredStep, config: Config, start: Start) -> TrainingSchedule:
-    """Refuses a branch that would train nothing or that forgets its parent, and returns the parent's schedule."""
+    """Refuses a branch that would train nothing or undo its parent's data phases. Returns the parent's schedule."""
     check_has_state(stored)
     saved = TrainingSchedule.of_checkpoint({name: stored.item(name) for name in ("config", "recipe")}, stored.location)
     problem = f"A branch from step {stored.step:,} would train nothing"
@@ -81,7 +81,7 @@ def check_branch(stored: StoredStep, config: Config, start: Start) -> TrainingSc
 def branch_schedule(
     saved: TrainingSchedule, wanted: TrainingSchedule, step: int, *, new_stage: bool, adds_tokens: bool = False
 ) -> tuple[TrainingSchedule, list[Change]]:
-    """The schedule of a branch after `step` steps of `saved`, and all in which the two differ."""
+    """Returns the schedule of a branch after `step` steps of `saved`, and the differences between the two."""
     larger = next((s.tokenizer for s in wanted.recipe.stocks.values() if s.tokenizer and adds_tokens), None)
     recipe = continue_recipe(
         saved.recipe.with_tokenizer(larger), wanted.recipe, step, accept_changes=True, new_stage=new_stage
@@ -108,9 +108,9 @@ def _warn_of_repeats(schedule: TrainingSchedule, step: int) -> None:
 
 
 def warn_of_initial_weights(weights: StoredStep, schedule: TrainingSchedule) -> None:
-    """Warns if they fit in shape but were trained with other model settings, or on data that will be read again.
+    """Warns if the weights were trained with other model settings, or on data that this run will read again.
 
-    Refuses a setting that differs only by default, and a validation set that they were trained on.
+    Refuses a setting that differs only because the config leaves it unset, and a validation set that they trained on.
     """
     theirs = validate(ModelConfig, weights.item("config")["model"], weights.location)
     for change in differences(theirs.architecture(), schedule.config.model.architecture()):

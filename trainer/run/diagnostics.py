@@ -1,7 +1,7 @@
-"""Each layer's gradient, weight and update norms.
+"""Measures each layer's gradient, weight and update norms, for `log.layer_norms_every`.
 
-They come from a program of their own, which takes a step and keeps nothing of it but the norms. The program that trains
-is thus the same whether they are measured or not, and so is every bit of the run.
+A separate program takes the step and keeps only the norms. The program that trains is therefore the same whether or not
+the norms are measured, and so is every bit of the run.
 """
 
 import jax
@@ -21,7 +21,7 @@ from longstride.trainer.step import LayerNorms, step_function
 
 
 def make_diagnostics(config: Config, mesh: Mesh, remat: Remat | None = None) -> jax.stages.Wrapped:
-    """Takes the arguments of a step, and leaves them as they are."""
+    """Returns a function that takes a step's arguments, without donating them, and gives the norms."""
     step = step_function(config, mesh, remat)
 
     def diagnose(state: TrainState, batch: Batch, lr: Array, requests: Array) -> LayerNorms:

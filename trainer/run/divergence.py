@@ -1,4 +1,4 @@
-"""Tells when a run has gone wrong, from the losses alone, so that every process sees it at the same step."""
+"""Detects loss spikes, NaNs and divergence from the steps' results alone, so that all ranks see them at one step."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class DivergedError(CheckFailedError):
     def __init__(self, message: str, first: int = 0, last: int = 0) -> None:
         super().__init__(message)
         self.first, self.last = first, last
-        """The steps that showed it."""
+        """The first and the last step that showed the divergence."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Health:
 
 @dataclass(frozen=True)
 class LossWatch:
-    """Remembers when the loss was last sound, whatever `divergence.rewind` says, so that a checkpoint from before
-    any trouble is kept. Unlike `Health` it compares with the best running mean, and so sees a slow rise too."""
+    """Remembers when the loss was last healthy, so that a checkpoint from before a spike is kept, even without
+    `divergence.rewind`. Unlike `Health` it compares with the best running mean, so it also sees a slow rise."""
 
     calm: int
     """The last step whose loss was no spike and whose gradient was finite."""
@@ -68,11 +68,11 @@ class LossWatch:
     is_finite: bool = True
     calm_steps: int = 0
     low_in_a_row: int = 0
-    """Losses nearer to the best mean than to a spike."""
+    """How many losses in a row were nearer to the best mean than to the threshold of a spike."""
 
     @classmethod
     def beginning_after(cls, step: int) -> "LossWatch":
-        """The next step's loss is the first reference."""
+        """A watch that takes the next step's loss as its first reference."""
         return cls(step + 1, step + 1)
 
     def after(self, config: DivergenceConfig, step: int, loss: float, skipped: bool, new_data: bool) -> "LossWatch":
@@ -87,7 +87,7 @@ class LossWatch:
         if loss > limit:
             return replace(self, count=count, mean=mean, is_finite=True, low_in_a_row=0)
         # The first few losses may be lucky ones, so at first the best mean may rise too: by any amount until the run
-        # has settled, though not on a mere dip in a blow-up, and then only by a little.
+        # has settled, though not on a mere dip of a diverged loss, and then only by a little.
         calm_steps = self.calm_steps + 1 if count > 1 else 1
         is_settling = calm_steps <= _SETTLING_STEPS and (self.calm >= step - 1 or _is_near(loss, self.best))
         may_rise = count == 1 or (count <= _BASELINE_STEPS and (is_settling or _is_near(mean, self.best)))
@@ -97,12 +97,12 @@ class LossWatch:
         return LossWatch(step, level, count, mean, best, calm_steps=calm_steps, low_in_a_row=low)
 
     def is_blown_up(self, config: DivergenceConfig, step: int) -> bool:
-        """A blown-up loss is noisy, and may dip under the limit now and then. So its mean counts too."""
+        """Whether the loss has stayed high. A diverged loss is noisy and may dip, so its running mean counts too."""
         is_high = self.mean > self._limit(config) and self.low_in_a_row < _SETTLING_STEPS
         return step - (self.level if is_high else self.calm) >= config.patience
 
     def sound_steps(self, step: int) -> list[int]:
-        """The steps whose checkpoints the run may need to go back to. A sound loss confirms the step before it."""
+        """The steps that the run may need to go back to. A healthy loss confirms the weights of the step before."""
         return [last - 1 for last in (self.calm, self.level) if last < step]
 
     def _limit(self, config: DivergenceConfig) -> float:
@@ -110,8 +110,8 @@ class LossWatch:
 
 
 def check_ending(config: Config, health: Health, watch: LossWatch, step: int, is_finished: bool) -> None:
-    """Refuses to call a job that ends in trouble a success. One skipped step is no trouble in a run that will go on,
-    and float16 skips a few whenever it looks for its loss scale."""
+    """Raises if a job ends on a NaN or a diverged loss, so that it cannot exit 0. One skipped step is allowed in a run
+    that will go on, and a few in float16, which skips steps while it adjusts its loss scale."""
     is_scaling = config.model.compute_dtype == "float16" and watch.is_finite
     if health.skipped_in_a_row > (_OVERFLOWS if is_scaling else 0 if is_finished else 1):
         first, symptom = step - health.skipped_in_a_row + 1, "the gradient was not finite"

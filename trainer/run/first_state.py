@@ -1,4 +1,4 @@
-"""The state that a run begins with: random, another model's weights, or a parent's whole state."""
+"""Builds the state that a run begins with: random weights, another model's weights, or a parent's whole state."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,20 +29,20 @@ def state_at_zero(
     wanted = {"params": abstract_state(config, mesh).params}
     rows = peers.from_leader("look for new tokens", lambda: new_rows(weights, config.model, catalog))
     check_initial_weights(weights, as_stored(wanted, weights, config.model, rows), config)
-    state = init_state(config, mesh)._replace(params={}, optimizer={})  # These go first, to make room.
+    state = init_state(config, mesh)._replace(params={}, optimizer={})  # Freed first, to make room.
     params = restore_with_rows(weights, wanted, config.model, rows, peers, scratch)["params"]
     return _with_new_optimizer(config, mesh, state._replace(params=params))
 
 
 def check_initial_weights(weights: StoredStep, wanted: Any, config: Config) -> None:
-    """The model must take all of them, except that it may go on without the modules of multi-token prediction."""
+    """The model must take all of the weights, except that it may drop the multi-token prediction (MTP) modules."""
     if not config.model.mtp:
         weights = replace(weights, arrays={k: v for k, v in weights.arrays.items() if not k.startswith("params/mtp_")})
     check_layout(weights, named_arrays(wanted), complete="params/")
 
 
 def check_state_fits(stored: StoredStep, config: Config, target: TrainState, new_stage: bool) -> None:
-    """A new stage may have another optimizer, or train other weights."""
+    """Raises unless the stored state fits. A new stage may have another optimizer, so its state is not checked."""
     check_layout(stored, named_arrays(target._replace(optimizer={})), complete="params/")
     if new_stage:
         return
@@ -70,8 +70,8 @@ def _optimizer_layout_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def keeps_optimizer_state(parent: StoredStep, config: Config, target: TrainState) -> bool:
-    """Only if the parent has all of it, with the same meaning. Muon's momentum is AdamW's first moment. Zeros beside
-    the parent's count of updates would get no bias correction, so one missing array makes all of it begin again."""
+    """Whether a branch keeps its parent's optimizer state. The parent must have every array, since zeros beside its
+    count of updates would get no bias correction. Muon's momentum and AdamW's first moment count as the same."""
     kinds = {parent.item("config")["optimizer"].get("kind", "adamw"), config.optimizer.kind}
     held = {name: (array.shape, array.dtype) for name, array in parent.arrays.items()}
     has_all = all(held.get(name) == (like.shape, like.dtype.name) for name, like in named_arrays(target).items())
@@ -91,6 +91,6 @@ def state_of_branch(
 
 
 def _with_new_optimizer(config: Config, mesh: Mesh, state: TrainState) -> TrainState:
-    """It is made from the real weights, since some optimizers begin with a copy of them."""
+    """Initializes the optimizer from the real weights, since some optimizers begin with a copy of them."""
     init = jax.jit(make_optimizer(config, mesh).init, out_shardings=state_shardings(config, mesh).optimizer)
     return state._replace(optimizer=init(without_frozen(config, state.params)))

@@ -1,4 +1,4 @@
-"""The files that describe a run, beside its checkpoints. Imports no JAX."""
+"""Writes and reads the files that describe a run in its run folder, such as `config.yaml`. Imports no JAX."""
 
 import logging
 from pathlib import Path
@@ -38,7 +38,7 @@ def refuse_foreign(run_dir: Path) -> None:
 
 
 def last_config(run_dir: Path) -> Config | None:
-    """What the run's last start said of the model and the data."""
+    """The model and data settings of the run's last job, or None if they cannot be read."""
     try:
         return saved_config(run_dir / CONFIG_FILE)
     except InputError:
@@ -60,5 +60,5 @@ def describe_run(schedule: TrainingSchedule, step: int) -> None:
     try:
         save_config(schedule.config, run_dir / CONFIG_FILE, _HEADER)
         durable.write_json(run_dir / RECIPE_FILE, {"step": step, "recipe": schedule.recipe.to_json()})
-    except OSError as error:  # Each checkpoint has both too.
+    except OSError as error:  # Each checkpoint holds the config and the recipe too.
         log.warning("%s and %s cannot be written in %s: %s", CONFIG_FILE, RECIPE_FILE, run_dir, error)

@@ -1,4 +1,8 @@
-"""Restores weights into a model whose tokenizer has more tokens than theirs. A new row is the mean of its pieces'."""
+"""Restores weights into a model with a larger vocabulary, at `model.init_from` or in a new stage.
+
+The new tokenizer must keep every old id. Old rows of the embedding and the output layer keep their bits. A new token's
+row, and in a stage its optimizer moments, start as the mean over the pieces that the old tokenizer cuts it into.
+"""
 
 import logging
 from pathlib import Path
@@ -23,17 +27,17 @@ from longstride.trainer.model.slots import tables
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 NewRows = list[list[int]]
-"""Each is a row's number, and then those of the rows that it starts from."""
+"""For each new row: its number, and then the numbers of the old rows whose mean it starts as."""
 _MOST_PIECES = 64
 
 
 def new_rows(weights: StoredStep, model: ModelConfig, catalog: Catalog) -> NewRows:
-    """Empty unless the corpus's tokenizer extends that of the weights."""
+    """The rows to initialize. There are none unless the corpus's tokenizer extends that of the weights."""
     if not has_more_tokens(weights, catalog):
         return []
     old, new, size = stored_tokenizer(weights), catalog.load_tokenizer(), weights.item("config")["model"]["vocab_size"]
     if old is None or new is None:
-        raise InputError(f"{weights.location} does not hold its tokenizer, so new tokens cannot be spelt in it.")
+        raise InputError(f"{weights.location} does not hold its tokenizer, so new tokens cannot be initialized.")
     if model.vocab_size < size:
         raise InputError(f"model.vocab_size cannot be below the {size:,} of {weights.location}.")
     known = min(old.vocab_size, size)
@@ -45,7 +49,7 @@ def new_rows(weights: StoredStep, model: ModelConfig, catalog: Catalog) -> NewRo
 
 
 def as_stored(target: T, weights: StoredStep, model: ModelConfig, rows: NewRows) -> T:
-    """`target`, with the tables and their optimizer state as large as they are in `weights`."""
+    """Returns `target` with the embedding, the output layer and their optimizer state sized as in `weights`."""
     if not rows:
         return target
     length = weights.arrays["params/embedding"].shape[0] if "params/embedding" in weights.arrays else 0
@@ -80,7 +84,7 @@ def _is_table(name: str, like: Any, model: ModelConfig) -> bool:
 
 
 def _with_rows(table: Array, columns: Array, length: int) -> Array:
-    """The pieces are added one at a time, which gives the same bits on any mesh."""
+    """Pads `table` and fills its new rows. Adding the pieces one at a time gives the same bits on any mesh."""
 
     def add(total: Array, pieces: Array) -> tuple[Array, None]:
         return total + jnp.where(pieces[:, None] >= 0, table[pieces], 0), None

@@ -9,7 +9,7 @@ from longstride.trainer.costs.size import parameter_count
 
 
 def with_fixed_lengths(config: Config) -> Config:
-    """Call it once the vocabulary is known, since that counts among the parameters."""
+    """Resolves the lengths. Call it once the vocabulary size is known, since the parameter count depends on that."""
     length, optimizer = config.train.length, config.optimizer
     if length.unit == "tokens per parameter":
         length = Span(-(-length.amount * parameter_count(config.model) // MILLIONTHS), "tokens")
@@ -25,7 +25,7 @@ def with_fixed_lengths(config: Config) -> Config:
 
 
 def _counted_in(unit: Unit, span: Span, config: Config) -> int:
-    """Only the batches' shapes matter, so any source will do."""
+    """Converts a span to steps or tokens. Only the batches' shapes matter, so a made-up source serves."""
     if span.unit == unit:
         return span.amount
     phases = [phase.model_copy(update={"weights": {}}) for phase in config.data.phases]

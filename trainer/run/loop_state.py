@@ -1,4 +1,4 @@
-"""Where the training loop stands, and how a checkpoint's items say so."""
+"""The state of the training loop, and its conversion to and from a checkpoint's JSON items."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -25,7 +25,7 @@ class LoopState:
     health: Health = field(default_factory=Health)
     watch: LossWatch = field(default_factory=lambda: LossWatch.beginning_after(0))
     trusted: int = 0
-    """The last step that a failed replay would not put in doubt."""
+    """The last step that stays valid if the next replay finds a mismatch."""
     beginning: Beginning | None = None
     """None in a branch, whose lineage names its parent."""
     context: dict[str, Any] | None = None

@@ -13,7 +13,10 @@ from longstride.trainer.metrics.step_log import METRICS_FILE
 
 
 def read_metrics(run: str | Path, kind: Group = "train") -> list[Record]:
-    """The lines of a run's metrics.jsonl, or with `kind="eval"` of its eval.jsonl. A job may be writing them."""
+    """Returns the lines of a run's metrics.jsonl as dicts, or with `kind="eval"` those of its eval.jsonl.
+
+    Steps that a rewind abandoned are left out, and a branch's lines begin after its parent's. The run may be training.
+    """
     run_dir = Path(run).expanduser().absolute()
     if kind not in FILES:
         raise InputError(f"read_metrics: the kind {kind!r} is not one of {', '.join(FILES)}.")

@@ -11,13 +11,16 @@ Ending = Literal["done", "stopped", "preempted", "diverged", "error"]
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
+    """How `train` starts a job. Each field stands for a flag of `longstride train`."""
+
     stop_at: int | None = None
     """Save and stop after this step. The schedule still follows the run's whole length."""
     rewind: int | None = None
-    """Go back to this step, and abandon all after it."""
+    """Go back to this step's checkpoint, and abandon all later steps."""
     branch_from: str | None = None
-    """A checkpoint of another run, whose whole state and data position a new run takes."""
+    """`--from`: a checkpoint of another run. The new run takes its whole state and its data position."""
     accept_changes: bool = False
+    """Resume although the config has changed in a way that alters the run."""
     new_stage: bool = False
     """With `branch_from`: the config's length, schedule and data phases count from that checkpoint."""
 
@@ -27,7 +30,7 @@ class Start:
 
     @property
     def flags(self) -> list[str]:
-        """For `train`. They leave out `rewind`, which must not be given twice."""
+        """The flags for `longstride train`. They leave out `--rewind`, which the supervisor adds by itself."""
         values = {"--stop-at": self.stop_at, "--from": self.branch_from}
         switches = ["--new-stage"] * self.new_stage + ["--accept-changes"] * self.accept_changes
         return [*(f"{flag}={value}" for flag, value in values.items() if value), *switches]
@@ -35,17 +38,20 @@ class Start:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What `train` returns."""
+
     ending: Ending
+    """`done` at the end of the run, `stopped` if it was asked to stop, or `preempted` after a signal or time limit."""
     step: int | None
-    """The newest verified step; None if a stop file kept the job from starting."""
+    """The newest verified step, or None if a `STOP` file kept the job from starting."""
     is_leader: bool = True
-    """Whether this is rank 0, which alone has the fields below."""
+    """Whether this is rank 0. On other ranks the fields below are None."""
     metrics: dict[str, Any] | None = field(default=None, compare=False)
-    """The last line of metrics.jsonl up to `step`."""
+    """The last line of metrics.jsonl up to `step`, or None if there is none."""
     evaluation: dict[str, Any] | None = field(default=None, compare=False)
-    """The last line of eval.jsonl up to `step`."""
+    """The last line of eval.jsonl up to `step`, or None if there is none."""
     stopped_by: str | None = None
-    """The callback that stopped the run, and its reason."""
+    """The callback that stopped the run and its reason, or None."""
 
     @property
     def exit_code(self) -> int:

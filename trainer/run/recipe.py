@@ -32,7 +32,7 @@ class RunData(NamedTuple):
 
 
 def open_run_data(config: Config, start: Start | None = None) -> RunData:
-    """What `train` has read and would read with this config. Nothing is written, and no device is needed."""
+    """Finds the data that `train` has read and would read with this config. It writes nothing, and needs no device."""
     catalog = open_catalog(config.data, config.model.vocab_size)
     recipe = new_recipe(config, catalog, exclusions_of_run(config, catalog))
     if saved := read_recipe(Path(config.run.dir)):
@@ -59,7 +59,7 @@ def new_recipe(config: Config, catalog: Catalog, excluded: dict[str, Exclusions]
 
 
 def exclusions_of_run(config: Config, catalog: Catalog) -> dict[str, Exclusions]:
-    """With those of the run's last start, which an older checkpoint that it goes back to does not know of."""
+    """The config's excluded documents, and those of the run's last job, which an older checkpoint does not list."""
     recorded = None
     with contextlib.suppress(InputError):  # Training writes the file again, from a checkpoint and the config's lists.
         recorded = read_recipe(Path(config.run.dir))
@@ -69,7 +69,7 @@ def exclusions_of_run(config: Config, catalog: Catalog) -> dict[str, Exclusions]
 def with_corpus_checked(
     schedule: TrainingSchedule, catalog: Catalog, saved: Recipe | None, step: int, *, accept_changes: bool
 ) -> TrainingSchedule:
-    """On the leader: checks the corpus against what `saved` read in `step` steps, and records its files."""
+    """Checks the corpus against what `saved` read in `step` steps, and records its files. Runs on rank 0."""
     recipe, read = schedule.recipe, saved.stocks_read(step) if saved else {}
     retired = {name: stock for name, stock in read.items() if name not in catalog.sources}
     check_sets_held_out(schedule.config, retired)  # The evaluator checks against the config's own sources.

@@ -1,4 +1,4 @@
-"""Why a run goes back, and when it must not. Pure functions."""
+"""Decides how far a run may go back, and whether a rewind has already been made. Pure functions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,15 +14,15 @@ ASKED, DIVERGENCE, SPIKE_REPLAY, WRONG_RESULTS = "--rewind", "divergence", "repl
 
 
 def request_of(config: Config, code: Mapping[str, str]) -> str:
-    """A hash of all that decides the steps after a `--rewind`."""
+    """A hash of the config keys and the code that decide the steps after a `--rewind`."""
     keys = flatten(config.model_dump(mode="json"))
     deciding = sorted((key, str(value)) for key, value in keys if on_resume(key) is not OnResume.FREE)
     return sha256(json_bytes([deciding, sorted(code.items())]))[:16]
 
 
 def is_repeated(lineage: Lineage, step: int, request: str, events: Sequence[Record]) -> bool:
-    """Whether this `--rewind` has been carried out already, and is only here again because a script restarts the job
-    with the same command. It is meant anew after a divergence, or after a start that the user made without it."""
+    """Whether this `--rewind` was already carried out, and is given again only because a script restarts the job with
+    the same command. It counts as a new request after a divergence, or after a start without the flag."""
     asked = [rewind for rewind in lineage.rewinds if rewind.reason == ASKED]
     if not asked or (asked[-1].step, asked[-1].request) != (step, request):
         return False
@@ -35,8 +35,8 @@ def is_repeated(lineage: Lineage, step: int, request: str, events: Sequence[Reco
 
 
 def rewinds_used(lineage: Lineage, is_confirming: bool) -> int:
-    """Of `divergence.max_rewinds`. The replay of a spike and the skip that follows when the spike comes again count as
-    one. `is_confirming` says that such a skip is about to be made."""
+    """How many of `divergence.max_rewinds` are used up. The replay of a loss spike and the skip of its data that
+    follows count as one. `is_confirming` says that such a skip is about to be made."""
     reasons = [rewind.reason for rewind in lineage.chosen_rewinds()]
     following = [*reasons[1:], DIVERGENCE if is_confirming else ""]
     pairs = zip(reasons, following, strict=False)
@@ -44,7 +44,7 @@ def rewinds_used(lineage: Lineage, is_confirming: bool) -> int:
 
 
 def unheeded_mismatch(lineage: Lineage, events: Sequence[Record]) -> Record | None:
-    """Wrong results that the run has not gone back from. The lineage decides that, since events can be lost."""
+    """A `wrong_results` event that the run has not gone back from. The lineage decides, as events can be lost."""
     for event in reversed(events):
         if event["event"] == "wrong_results" and event.get("history") == lineage.chosen_history:
             return {"trusted": event["trusted"], "cause": event["cause"]}
@@ -52,7 +52,7 @@ def unheeded_mismatch(lineage: Lineage, events: Sequence[Record]) -> Record | No
 
 
 def saved_nothing_by(step: int, events: Sequence[Record], first: int = 0) -> bool:
-    """Whether its `first` step is all that the run ever had up to `step`. If one was lost, the user must decide."""
+    """Whether the run never saved between steps `first` and `step`. If it lost such a save, the user must decide."""
     anew = [place for place, event in enumerate(events) if event["event"] == "rewound" and event.get("step") == 0]
     since = events[anew[-1] :] if anew else events  # Earlier saves were abandoned, not lost.
     starts, sealed = (

@@ -25,7 +25,7 @@ class TrainingSchedule:
 
     @functools.cached_property
     def total_steps(self) -> int:
-        """The last step. In a stage, this and `total_tokens` include the stages before."""
+        """The run's last step. In a stage, this and `total_tokens` include the earlier stages."""
         return self.recipe.last_step(self.config.train.length)
 
     @functools.cached_property
@@ -59,7 +59,7 @@ class TrainingSchedule:
     def rate_change(self, saved: "TrainingSchedule", step: int) -> Change | None:
         try:
             saved.config.optimizer.find_schedule()
-        except InputError:  # Its code is gone or takes other options, and the config's own changes say so.
+        except InputError:  # The old schedule is gone or has other options, which the config's diff shows.
             return None
         before, now = saved.lr(step), self.lr(step)
         is_same = math.isclose(before, now, rel_tol=1e-12)
@@ -83,8 +83,8 @@ class TrainingSchedule:
     ) -> tuple["TrainingSchedule", list[Change]]:
         """This schedule, continued after `step` steps of `saved`, and the config changes that alter the trajectory.
 
-        A new length is no such change while the rates of the steps already taken stay as they were: the run is then
-        the one that would have had this length from the start.
+        A new length is no such change if the learning rate of `step` stays the same. The run is then the same as one
+        that had this length from the start.
         """
         recipe = continue_recipe(saved.recipe, self.recipe, step, accept_changes=accept_changes)
         schedule = TrainingSchedule(self.config, recipe)

@@ -1,4 +1,4 @@
-"""Before a job's first step on a GPU, each path that only a GPU runs is compared with a plain one on a small input."""
+"""Before a job's first step on a GPU, compares each GPU-only code path with a plain one on a small input."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ _FLOAT16_SCALE = 1024.0
 
 
 def check_gpu_paths(config: Config, mesh: Mesh) -> None:
-    """Every process must call it. Raises CheckFailedError."""
+    """Raises CheckFailedError if a kernel or the gradients are wrong. Every rank must call it."""
     spec = training_spec(config, mesh)
     if spec.precision.on_cpu:
         return
@@ -52,12 +52,12 @@ def check_gpu_paths(config: Config, mesh: Mesh) -> None:
         log.warning(f"Attention uses the blockwise kernel, which is slower than cuDNN's: {spec.cudnn_obstacle}.")
     if config.model.experts and config.model.experts.kernel == "auto" and spec.grouped_obstacle:
         log.warning(f"The experts use the loop, which is slower than the grouped kernel: {spec.grouped_obstacle}.")
-    log.info(f"The {spec.attention} attention kernel{', the fp8 products' * spec.fp8} and the gradients are right.")
+    log.info(f"The {spec.attention} attention kernel{', the fp8 matmuls' * spec.fp8} and the gradients are right.")
 
 
 def verify_gradients(config: Config, mesh: Mesh) -> float:
-    """Those of a small model on the real mesh, with microbatches and the real one's loops and collectives, against
-    those of unrolled layers in float32 on one device. Returns the largest error, as a share of a gradient's norm."""
+    """Compares a small model's gradients on the real mesh, with its loops and collectives, against unrolled layers in
+    float32 on one device. Returns the largest error, as a share of that gradient's norm."""
     model, small, alone = config.model, _small(config, mesh), build_mesh(MeshConfig(), jax.local_devices()[:1])
     simpler = _PLAIN | ({"experts.kernel": "loop"} if model.experts else {})
     plain = with_overrides(small, [*(f"model.{key}={value}" for key, value in simpler.items()), "train.microbatches=1"])
@@ -96,7 +96,7 @@ def verify_gradients(config: Config, mesh: Mesh) -> float:
 
 
 def _small(config: Config, mesh: Mesh) -> Config:
-    """At least five layers, with each kind twice, all as narrow as the mesh allows."""
+    """A small version of the model: at least five layers, each kind of layer twice, as narrow as the mesh allows."""
     model, sizes, gathered = config.model, mesh.shape, devices_along(mesh.shape, GATHERED_AXES)
     dim, width = math.lcm(128, gathered if model.splits_among(gathered) else 1), math.lcm(256, sizes["tensor"])
     heads = {"heads": sizes["tensor"] * math.lcm(2, sizes["context"]), "kv_heads": sizes["tensor"]}
@@ -105,14 +105,14 @@ def _small(config: Config, mesh: Mesh) -> Config:
     keys |= {"dim": dim, "mlp_dim": width, "vocab_size": width, **heads}
     keys |= {"init_std": 0.05 * (128 / dim) ** 0.5, "scan": model.scans, "dropout": 0, "base": "null"}
     if model.experts:
-        # In 16 bits all experts are active, or rounding would choose.
+        # In 16 bits all experts are made active, since otherwise rounding could change the router's choice.
         count, dense = math.lcm(8, sizes["expert"]), min(model.experts.dense_layers, 1)
         experts: dict[str, object] = {
             "count": count,
             "active": 2 if model.compute_dtype == "float32" else count,
             "dense_layers": dense,
         }
-        experts |= {"groups": 1, "active_groups": 1, "exchange_capacity": 0.5}  # So that there is a further exchange.
+        experts |= {"groups": 1, "active_groups": 1, "exchange_capacity": 0.5}  # This forces a second all-to-all.
         keys |= {f"experts.{key}": value for key, value in experts.items()}
         is_unfit = obstacle(model.compute_dtype, model.dim, model.experts.mlp_dim // sizes["tensor"], generation=9)
         kernel = "loop" if is_unfit else model.experts.kernel  # The small sizes would fit where the real ones do not.

@@ -46,15 +46,15 @@ class JobSetup:
     mesh: Mesh
     evaluator: Evaluator | None
     tokenizer: dict[str, Any] | None
-    """For checkpoints, so that they can be exported once the corpus is gone. Only the leader has it."""
+    """The tokenizer to store in checkpoints, so that `export` does not need the corpus. Only rank 0 has it."""
     code: dict[str, str]
-    """From `code_in_use`."""
+    """A hash of each registered extension that the run uses, from `code_in_use`."""
 
 
 def prepare(config: Config, peers: Peers) -> JobSetup:
-    """Opens the corpus and builds the mesh. It leaves nothing behind, so bad input leaves no trace."""
+    """Opens the corpus and builds the mesh. It creates no run folder, so bad input leaves no trace."""
     check_installed(config.log)
-    for name, options in config.extensions.callbacks.items():  # Only the leader would find out, and much later.
+    for name, options in config.extensions.callbacks.items():  # Otherwise only rank 0 would notice, much later.
         CALLBACKS.find(name, options, "extensions.callbacks")
     peers = peers.channel(folder=Path(config.run.dir))
     peers.from_leader("look at the run folder", lambda: refuse_foreign(Path(config.run.dir)))
@@ -80,7 +80,7 @@ def prepare(config: Config, peers: Peers) -> JobSetup:
         place.trust()
     tokenizer = _describe_tokenizer(catalog) if peers.is_leader else None
     chats = {name: source.chat for name, source in catalog.sources.items() if source.chat}
-    if tokenizer and chats:  # Of several templates, the model will know best the one that it ends on.
+    if tokenizer and chats:  # Of several chat templates, store the one with most weight in the last phase.
         weights = schedule.recipe.phases[-1].settings.weights
         tokenizer["chat"] = asdict(chats[max(chats, key=lambda name: weights.get(name, 0))])
     return JobSetup(config, peers, catalog, schedule, mesh, evaluator, tokenizer, code)

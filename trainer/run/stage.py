@@ -8,7 +8,7 @@ from longstride.trainer.run.schedule import TrainingSchedule
 
 
 def check_stage(parent: TrainingSchedule, config: Config, step: int) -> None:
-    """A stage that `extends` its parent's config gets the settings that the parent began with, not its last ones."""
+    """A stage that `extends` its parent's config inherits the parent's first data settings, not its last ones."""
     problems = [
         f"data.{key} is the parent's, and would begin again. Set it to {unset}."
         for key, unset in (("ramp", "null"), ("phases", "[]"))
@@ -27,7 +27,7 @@ def check_stage(parent: TrainingSchedule, config: Config, step: int) -> None:
 
 
 def _undone(parent: TrainingSchedule, config: Config, step: int) -> Iterator[tuple[str, float, float]]:
-    """Each key that has the parent's first value although the parent has left it, with that value and the last."""
+    """Yields each key that the stage would reset to the parent's first value, with that value and the parent's last."""
     recipe, data = parent.recipe, config.data
     began, now = (recipe.phase_at(after + 1).settings for after in (recipe.stage_start, step))
     at_once = [phase for phase in data.phases if not phase.after.amount and phase not in parent.config.data.phases]

@@ -1,4 +1,4 @@
-"""Holds a model and its corpus to one tokenizer, and supplies `model.vocab_size` where a config has none. No JAX."""
+"""Checks that weights and corpus share a tokenizer, and fills in an unset `model.vocab_size`. Imports no JAX."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def load_run_config(
     source: str | Path, overrides: Sequence[str] = (), branch_from: str | None = None, *, remote: bool = True
 ) -> Config:
-    """The config as `train` would complete it, for a command that may be run where the corpus is not."""
+    """Loads the config and completes it as `train` would. If the corpus is out of reach, it only warns."""
     config = load_config(source, overrides)
     try:
         return with_vocab_size(config, find_vocab_size(config, branch_from, remote=remote))
@@ -33,7 +33,7 @@ def load_run_config(
 
 
 def find_vocab_size(config: Config, branch_from: str | None = None, *, remote: bool = True) -> int:
-    """The config's; or the one that the run, or the weights that it starts from, already have; or the corpus's."""
+    """Takes the size from the first that has one: the config, the run, the initial weights, or the corpus."""
     if "vocab_size" in config.model.model_fields_set:
         return config.model.vocab_size
     if earlier := last_config(Path(config.run.dir)):
@@ -43,7 +43,7 @@ def find_vocab_size(config: Config, branch_from: str | None = None, *, remote: b
     if not remote and (url := next((place for place in places if is_url(place) and not place.startswith(SCHEME)), "")):
         raise InputError(f"{url} is in a remote store, which this command does not contact.")
     if parent:
-        with contextlib.suppress(InputError):  # A run that is in its archive needs no parent. Any other is told later.
+        with contextlib.suppress(InputError):  # An archived run needs no parent. Others get the error later.
             return int(locate(parent).item("config")["model"]["vocab_size"])
     records = (open_source(name, source).tokenizer for name, source in config.data.sources.items())
     sizes = [record and record.vocab_size for record in records]
@@ -51,7 +51,7 @@ def find_vocab_size(config: Config, branch_from: str | None = None, *, remote: b
 
 
 def with_vocab_size(config: Config, vocab_size: int) -> Config:
-    """Also with the lengths that follow from the model's size."""
+    """Sets `model.vocab_size`, and resolves the lengths that depend on the model's size."""
     model = config.model.model_copy(update={"vocab_size": vocab_size})
     return with_fixed_lengths(config.model_copy(update={"model": model}))
 

@@ -1,5 +1,5 @@
-"""Orbax writes and reads the arrays. It is used at the level of its handler, which has no barriers of its own: with
-them, one process's full disk reaches the others as a timeout, and not as the disk error."""
+"""Writes and reads the arrays with Orbax's handler. Orbax's checkpointers are not used, because their barriers would
+turn one process's full disk into a timeout on all the others, and hide the real error."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -54,7 +54,7 @@ def read(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, 
 
 
 def _own_thread(action: Callable[[], T]) -> T:
-    """The caller's thread may be running an event loop already, as a notebook's does."""
+    """Runs `action` in a new thread, since the caller's may already run an event loop, as a notebook's does."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(action).result()
 

@@ -1,4 +1,4 @@
-"""The longest sequence that a checkpoint's weights are known to have been trained on. Imports no JAX."""
+"""Finds the longest sequence that a checkpoint's weights are known to have been trained on. Imports no JAX."""
 
 from longstride.data.base.errors import InputError
 from longstride.data.sampling.recipe import Recipe
@@ -6,7 +6,7 @@ from longstride.trainer.checkpoint.format.stored import StoredStep
 from longstride.trainer.config.model import ModelConfig
 
 CONTEXT_ITEM = "context"
-"""In a run that began from other weights: `max_length` of those."""
+"""In a run that began from other weights, the item that holds their context length as `max_length`."""
 
 
 def context_length(stored: StoredStep) -> int:

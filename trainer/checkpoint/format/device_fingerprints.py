@@ -1,4 +1,4 @@
-"""Fingerprints of what is in device memory, taken shard by shard so that every replica is looked at."""
+"""Takes fingerprints (checksums) of arrays in device memory, shard by shard, so that every replica is checked."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from longstride.data.base.errors import CheckFailedError, FaultError
 from longstride.trainer.checkpoint.format.fingerprint import add, fingerprint, to_hex
 
 Findings = dict[str, list[list[int]]]
-"""For each array, a row for each of a process's shards: replica, two lanes, and whether a value is not finite."""
+"""By array, a row for each local shard: its replica, its fingerprint's two halves, and whether it is non-finite."""
 
 
 class DriftError(FaultError):
@@ -27,7 +27,7 @@ class NonFiniteError(CheckFailedError):
 
 
 UNFIT = (DriftError, NonFiniteError)
-"""A save that fails with one of these has found a state that is not worth training on."""
+"""The errors of a save which mean that the state itself is bad, so that training must not go on."""
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def origin_of(index: tuple[slice, ...]) -> np.ndarray:
 
 
 class DeviceFingerprints:
-    """Starts on the devices and returns at once, launching no collective. The arrays may then be donated."""
+    """Starts the work on the devices and returns at once, with no collective. The arrays may then be donated."""
 
     def __init__(self, arrays: Mapping[str, jax.Array]) -> None:
         with jax.set_mesh(None):  # Sorted, since ranks must compile in the same order.
@@ -66,7 +66,7 @@ def _inspect_shards(array: jax.Array) -> list[tuple[int, jax.Array]]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _inspect_on_mesh(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """A row for each device, from one program: a call on each device would be compiled for each."""
+    """Gives a row for each device from one program, since separate calls would compile once for each device."""
 
     def on_one_device(piece: jax.Array) -> jax.Array:
         splits = itertools.zip_longest(piece.shape, tuple(sharding.spec)[: piece.ndim])
@@ -92,7 +92,7 @@ def replica_fingerprints(ranks: list[Findings], name: str) -> dict[int, str]:
 
 
 def fit_to_save(ranks: list[Findings]) -> dict[str, str]:
-    """Each array's fingerprint, if the state is one that a run could go on from."""
+    """Returns each array's fingerprint. Raises if replicas differ, or if a value is not finite."""
     agreed = {}
     for name in ranks[0]:
         replicas = replica_fingerprints(ranks, name)

@@ -1,4 +1,4 @@
-"""A step as files: their checksums, its seal, and checked copies from one store to another. Imports no JAX."""
+"""Treats a checkpoint as files: takes their checksums, seals them, and copies them between stores. Imports no JAX."""
 
 import contextlib
 import shutil
@@ -37,9 +37,9 @@ T = TypeVar("T")
 
 
 def checksum_share(stored: StoredStep, peers: Peers, written: list[str] | None = None) -> FileTable:
-    """Read this process's files from storage, past the page cache: those that it wrote, and the leader the rest.
+    """Checksums this rank's files from storage, past the page cache: those that it wrote, and on rank 0 the rest.
 
-    For a step that another job wrote, `written` is this process's part of `divide_by_writer`.
+    For a step that another job wrote, `written` is this rank's part of `divide_by_writer`.
     """
     root, store = stored.folder.path, stored.folder / ARRAYS_FOLDER
     if written is None:
@@ -59,7 +59,7 @@ def divide_by_writer(stored: StoredStep, size: int) -> list[list[str]]:
 
 
 def own_files(stored: StoredStep, peers: Peers) -> FileTable:
-    """This process's part of a sealed step's files, dealt out by falling size. Only the leader reads the whole list."""
+    """This rank's share of a sealed step's files, balanced by size. Only rank 0 reads the whole list."""
 
     def divide() -> list[FileTable]:
         table = _table(stored)
@@ -70,7 +70,7 @@ def own_files(stored: StoredStep, peers: Peers) -> FileTable:
 
 
 def seal(stored: StoredStep, shares: Iterable[FileTable]) -> StoredStep:
-    """Declare a step good. The seal is written last, and durably."""
+    """Marks a step as verified. The seal is written last, and durably."""
     table = {name: entry for share in shares for name, entry in share.items()}
     listing = json_bytes(table)
     stored.folder.write(FILES_FILE, listing)
@@ -115,7 +115,7 @@ def copy_step(source: StoredStep, target: Folder, peers: Peers) -> StoredStep:
 
 @contextlib.contextmanager
 def on_disk(stored: StoredStep, peers: Peers, scratch: Path | None = None) -> Iterator[StoredStep]:
-    """The step itself if it is on a file system. Else a copy in `scratch`, which all processes must see."""
+    """Yields the step if it is on a file system, or else a temporary copy in `scratch`, which all ranks must see."""
     if stored.folder.is_local:
         yield stored
         return

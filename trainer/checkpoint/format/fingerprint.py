@@ -31,7 +31,7 @@ def fingerprint(array: jax.Array, origin: Origin = None) -> jax.Array:
 
 
 def fingerprint_in_numpy(array: np.ndarray, origin: Origin = None) -> Lanes:
-    """The same value. Ten times slower, but with nothing to compile, which is what counts for a small array."""
+    """The same value as `fingerprint`. It is slower, but compiles nothing, so it suits small arrays."""
     with np.errstate(over="ignore"):
         first, second = (int(terms.sum(dtype=np.uint32)) for terms in _terms(np, array, origin))
     return first, second

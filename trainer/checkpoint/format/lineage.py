@@ -1,9 +1,14 @@
-"""Which history of a run is true. Pure functions; docs/checkpoints.md explains the four invariants that they keep.
+"""The lineage: the record of a run's rewinds, which decides which stored steps still count. Pure functions.
 
 1. Every departure from the recorded history starts a generation (`resumed_at`, `rewound`).
 2. Generations from two starts are never confused (`Rewind.id`, `leads_to`).
 3. A lineage only grows: a record is replaced only by one that it `precedes`.
 4. One run folder owns a run's place in another tier (`check_owner`, `reconcile`).
+
+A rewind waits for the archive, but a fall-back does not. So a step that the run fell back from can return in one case:
+every record of the fall-back, and every step saved since, is destroyed before the archive hears of it. With no archive,
+a lost lineage is rebuilt from the steps, and a rewind since the last save is lost. Object stores offer no lock, so two
+copies of a run folder that first write at the same moment both succeed. One of them is refused at its next write.
 """
 
 import re
@@ -19,7 +24,7 @@ from longstride.trainer.checkpoint.format.records import DamageError
 LINEAGE_FILE = "lineage.json"
 LINEAGE_FILES = (LINEAGE_FILE, "lineage-copy.json")
 FALL_BACK = "fall-back"
-"""The reason of a rewind that nobody chose: the newest step could not be restored."""
+"""The reason recorded when the newest step could not be restored, so the run resumed from an older one."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Rewind:
     """The new generation goes on from this step of the one before."""
     reason: str
     skip: int = 0
-    """How many steps' data it jumps over."""
+    """How many steps' worth of data the run skips from there."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     """Empty in format 1."""
     request: str = ""
@@ -45,7 +50,7 @@ class Lineage:
     ever_sealed: bool = False
     """Once set, a job that finds no good step stops instead of starting from zero."""
     run_dir: str = ""
-    """How a job that has lost its run folder finds its own run in an archive that several share."""
+    """The run folder's path. A job that has lost its run folder finds its run in the archive by this."""
     archive: dict[str, Any] | None = None
     head: int = 0
     """The newest step that this generation has written, or the one that it began from."""
@@ -73,7 +78,7 @@ class Lineage:
         return replace(self, rewinds=(*self.rewinds, rewind), ever_sealed=ever_sealed, head=rewind.step)
 
     def resumed_at(self, step: int) -> "Lineage":
-        """The steps after `step` may still be somewhere out of reach, and the run may now go another way."""
+        """Resuming before the newest step starts a generation, since the later steps may still exist out of reach."""
         return self.rewound(Rewind(step, FALL_BACK)) if step < self.head else replace(self, head=step)
 
     def precedes(self, other: "Lineage") -> bool:
@@ -82,7 +87,7 @@ class Lineage:
         return same_past and all(count <= other.changes.get(start, 0) for start, count in self.changes.items())
 
     def holds(self, generation: int, step: int) -> bool:
-        """Whether that step of that generation leads to the present, or was abandoned by going back."""
+        """Whether that step of that generation is still part of the run, and was not abandoned by a rewind."""
         return generation <= self.generation and all(step <= rewind.step for rewind in self.rewinds[generation:])
 
     def leads_to(self, present: "Lineage", step: int) -> bool:
@@ -90,11 +95,11 @@ class Lineage:
         return self.precedes(present) and present.holds(self.generation, step)
 
     def chosen_rewinds(self, since: int = 0) -> list[Rewind]:
-        """A fall-back decides nothing: the run is to go as if it had not happened."""
+        """The rewinds without the fall-backs, after which the run must go on as if nothing had happened."""
         return [rewind for rewind in self.rewinds[since:] if rewind.reason != FALL_BACK]
 
     def skips_since(self, generation: int) -> list[Rewind]:
-        """The jumps in the data that still stand, and that a checkpoint of that generation does not know of."""
+        """The skips of data that still hold, and that a checkpoint of that generation does not know about."""
         chosen = self.chosen_rewinds(generation)
         return [r for place, r in enumerate(chosen) if r.skip and all(r.step <= later.step for later in chosen[place:])]
 
@@ -115,12 +120,12 @@ class Lineage:
 
 
 def most_advanced(copies: Iterable[Lineage]) -> Lineage | None:
-    """Of records that have grown from one another, the last. Among equals, the first is taken."""
+    """The latest of several versions of one lineage. Among equals, the first is taken."""
     return max(copies, key=lambda c: (sum(c.changes.values()), c.generation, c.head, c.ever_sealed), default=None)
 
 
 def check_owner(ours: Lineage, theirs: Lineage | None, where: object) -> None:
-    """A run folder may write to another tier only if it knows all that the tier's record says."""
+    """A run folder may write to another tier only if its lineage includes every change in that tier's lineage."""
     if theirs is not None and not theirs.precedes(ours):
         raise InputError(
             f"This run's place in {where} belongs to another copy of its folder, in {theirs.run_dir}, which has gone "
@@ -139,8 +144,8 @@ def check_parent(lineage: Lineage, asked: dict[str, Any], run: object) -> None:
 
 
 def reconcile(ours: Lineage, theirs: Lineage | None, run_dir: str, where: object) -> Lineage:
-    """The true lineage, given the run folder's and another tier's. Theirs is ours too if it was written from this
-    very path and ours adds nothing to it, as when the folder has been put back from a backup."""
+    """Chooses between the run folder's lineage and another tier's. The tier's is taken over if it was written from this
+    same path and the run folder's adds nothing to it, as when the folder was restored from a backup."""
     if theirs is None or not (theirs.run_dir == run_dir and ours.precedes(theirs)):
         check_owner(ours, theirs, where)
     return most_advanced(filter(None, [ours, theirs])) or ours

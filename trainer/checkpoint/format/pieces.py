@@ -30,8 +30,8 @@ _fingerprint = jax.jit(fingerprint)
 
 
 class PieceReader:
-    """`read` alone proves nothing about what it returns; `verify` does. A step behind a URL is read through a copy
-    on disk, which lasts as long as the reader."""
+    """`read` checks nothing, and `verify` checks a whole array against its fingerprint. A step behind a URL is read
+    through a copy on disk, which lasts as long as the reader."""
 
     def __init__(self, stored: StoredStep) -> None:
         copy = contextlib.ExitStack()
@@ -103,8 +103,8 @@ def piece_fingerprint(piece: np.ndarray, index: Index) -> Sequence[int]:
 
 @functools.cache
 def _own_cpu() -> Any:
-    """A CPU device apart from JAX's own. On those, each piece would queue behind the training steps; and a job that
-    was told to use only GPUs has none."""
+    """A CPU device separate from JAX's own. On JAX's devices each piece would queue behind the training steps, and a
+    job that uses only GPUs has no CPU device."""
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
 

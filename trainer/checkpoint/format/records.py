@@ -1,4 +1,4 @@
-"""The JSON files that describe checkpoints. Each carries the format's version and a checksum of itself."""
+"""Writes and reads the JSON files that describe checkpoints. Each has the format's version and its own checksum."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""One step's folder: what it says that it holds, and its seal. Imports no JAX."""
+"""Describes one checkpoint's folder: its manifest, its items and its seal. Imports no JAX."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -48,6 +48,8 @@ class Seal:
 
 @dataclass(frozen=True)
 class StoredStep:
+    """A checkpoint, as `locate` returns it."""
+
     folder: Folder
     step: int
     lineage: Lineage
@@ -56,7 +58,7 @@ class StoredStep:
     for_archive: bool = False
     seal: Seal | None = None
     milestone: bool | None = None
-    """None in a step that was saved before this was recorded."""
+    """None if an earlier release saved the step, and did not record this."""
 
     @property
     def location(self) -> str:
@@ -67,14 +69,14 @@ class StoredStep:
         return self.lineage.generation
 
     def item(self, name: str) -> Any:
-        """A JSON item, checked against its hash."""
+        """Reads the JSON item with this name, and checks it against its hash."""
         if name not in self.item_hashes:
             held = ", ".join(self.item_hashes) or "none"
             raise InputError(f"{self.location} has no {name} item (it has: {held}). Does it hold only weights?")
         return records.read_hashed(self.folder, item_file(name), self.item_hashes[name])
 
     def optional_item(self, name: str) -> Any:
-        """An empty dict if the step has none."""
+        """Like `item`, but returns an empty dict if the step has no such item."""
         return self.item(name) if name in self.item_hashes else {}
 
     def files(self) -> FileTable:
@@ -114,7 +116,7 @@ class StoredStep:
 
 
 def _check_names(folder: Folder, names: Iterable[str]) -> None:
-    """They are read and written under the step's folder, and must not lead out of it."""
+    """Refuses a stored file name that would lead out of the step's folder."""
     if bad := next((name for name in names if name.startswith("/") or ".." in name.split("/")), None):
         raise records.DamageError(f"{folder} names {bad[:200]!r}, which is outside it.")
 
@@ -133,7 +135,7 @@ def read_step(folder: Folder) -> StoredStep:
 
 
 def is_step(folder: Folder) -> bool:
-    """Whether we wrote this folder. Anything else is a stranger's, and is never moved or deleted."""
+    """Whether Longstride wrote this folder. Any other folder is never moved or deleted."""
     if folder.has(MANIFEST_FILE):
         return True
     try:

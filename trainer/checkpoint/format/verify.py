@@ -10,9 +10,9 @@ from longstride.trainer.checkpoint.format.stored import StoredStep
 
 
 def verify(stored: StoredStep) -> list[str]:
-    """Every file against its checksum; on a file system, also every array against its fingerprint, which names it.
+    """Checks every file against its checksum. On a file system it also checks each array, to name the damaged one.
 
-    Behind a URL the checksums are enough: they were taken from the very bytes whose fingerprints matched at the save.
+    Behind a URL the checksums are enough, since they were taken from the bytes whose fingerprints matched at the save.
     """
     problems = list(find_damage(stored).values())
     checks: list[Callable[[], object]] = [partial(stored.item, name) for name in stored.item_hashes]

@@ -1,4 +1,4 @@
-"""When to save. Imports no JAX."""
+"""Decides when to save, and works out the Young-Daly interval for `checkpoint.every: auto`. Imports no JAX."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ def young_daly(cost: float, mtbf: float) -> float:
 
 
 def wasted_share(interval: float, cost: float, mtbf: float) -> float:
-    """To first order: work that is done again after a failure, and time spent saving."""
+    """The share of time lost to saving and to steps that are repeated after failures, to first order."""
     return interval / (2 * mtbf) + cost / interval
 
 
@@ -35,7 +35,7 @@ def crosses(every: Span | str, before: tuple[int, int], after: tuple[int, int]) 
 
 @dataclass
 class FailureHistory:
-    """What the run has seen, over all its starts."""
+    """The run's training time, failures and cost of a save, over all its jobs."""
 
     running_seconds: float = 0.0
     failures: int = 0
@@ -77,7 +77,7 @@ class SaveClock:
     def __init__(self, config: CheckpointConfig, history: FailureHistory) -> None:
         self._config, self._history = config, history
         self.local: SaveClock | None = None
-        """The local tier's clock, which this one keeps going."""
+        """The local tier's clock, which this clock advances along with itself."""
         self._since_save = 0.0
         self._usual_steps: deque[float] = deque(maxlen=21)
         self._lost: float | None = None
@@ -123,7 +123,7 @@ class SaveClock:
         self._since_save, self._lost = 0.0, blocked_seconds
 
     def passed(self, seconds: float) -> None:
-        """Wall time that went to something other than a step."""
+        """Counts wall time that went to something other than a step."""
         self._add(seconds)
         if self.local:
             self.local.passed(seconds)
@@ -138,7 +138,7 @@ class SaveClock:
             self._lost += seconds - statistics.median(self._usual_steps)
 
     def save_finished(self, save_seconds: float) -> float | None:
-        """The training time lost to the save: the block, and the slowing of steps. It is returned only once."""
+        """Returns, once for each save, the training time that it cost: the stall, and the slowing of steps."""
         lost, self._lost = self._lost, None
         if lost is None:
             return None

@@ -10,13 +10,13 @@ from longstride.trainer.checkpoint.tiers.base import is_multiple
 def steps_to_prune(
     verified: Iterable[int], *, keep: int, keep_every: int | Span = 0, held: Collection[int] = ()
 ) -> list[int]:
-    """Of the verified steps, all but the newest `keep`, the multiples of `keep_every`, and those held."""
+    """The verified steps to delete: all but the newest `keep`, the multiples of `keep_every`, and those `held`."""
     older = sorted(verified)[:-keep]
     return [step for step in older if step not in held and not is_multiple(step, keep_every)]
 
 
 def steps_to_go_back_to(verified: Collection[int], sound: Iterable[int]) -> set[int]:
-    """For each step that is known to be sound, the newest verified one up to it, or else the oldest of all."""
+    """For each known good step, the newest verified checkpoint up to it, or else the oldest checkpoint."""
     return {max((step for step in verified if step <= last), default=min(verified, default=0)) for last in sound}
 
 

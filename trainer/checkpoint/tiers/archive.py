@@ -32,7 +32,7 @@ class Archive:
         self.root, self.keep, self.patience, self.keep_every = root, keep, patience, keep_every
 
     def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
-        """Including steps that are only half copied."""
+        """Lists the steps, including those that are only half copied."""
         run = self.root / lineage.run_id
         there = run.names()
         for generation in reversed(range(lineage.generation + 1)):
@@ -70,7 +70,7 @@ class Archive:
         return "Its seal was withdrawn."
 
     def retire(self, folder: Folder) -> None:
-        """Object stores cannot rename, so the seal goes first."""
+        """Deletes a step. Object stores cannot rename, so the seal is removed first."""
         folder.remove(SEAL_FILE)
         ours = (
             [folder / name for name in OUR_ENTRIES if name in folder.names()]

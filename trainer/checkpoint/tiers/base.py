@@ -38,7 +38,7 @@ class Listed:
     pinned: bool
     problem: str | None = None
     is_whole: bool = False
-    """The tier names a step only once it is fully written, so it is worth trying without a seal."""
+    """Whether the tier lists a step only once it is fully written. Such a step is worth trying without a seal."""
 
     @property
     def verified(self) -> bool:
@@ -49,7 +49,7 @@ class Listed:
         return self.stored.seal.sealed_at if self.stored and self.stored.seal else None
 
     def belongs_to(self, lineage: Lineage) -> bool:
-        """A step whose description is damaged counts, so that it is reported and not passed over."""
+        """A step whose manifest is damaged counts as belonging, so that it is reported and not skipped silently."""
         return self.stored is None or self.stored.lineage.leads_to(lineage, self.step)
 
 
@@ -60,9 +60,9 @@ class Tier(Protocol):
     """
 
     name: str
-    """In events and in `checkpoint list`."""
+    """The name in events and in `checkpoint list`."""
     title: str
-    """In messages."""
+    """The name in messages."""
     root: Folder
     keep: int | None
     """How many of its newest verified steps stay. None keeps all."""
@@ -71,7 +71,7 @@ class Tier(Protocol):
     patience: float
     """How many seconds to keep retrying when the job cannot go on without this tier."""
     is_slow: bool
-    """A save does not wait for it: the thread that fills it also prunes it, and sends it the lineage."""
+    """If true, a save does not wait for this tier. The thread that copies steps to it also prunes it."""
 
     def steps(self, lineage: Lineage, among: range = ANY_STEP) -> Iterator[Listed]:
         """The steps of the run's current history, newest first. Each is read only when the caller reaches it."""
@@ -91,7 +91,7 @@ class Tier(Protocol):
 
 
 def list_steps(parent: Folder, tier: str, among: range = ANY_STEP, *, is_whole: bool = False) -> Iterator[Listed]:
-    """Newest first."""
+    """Lists the steps in a folder, newest first."""
     for step in reversed([step for step in step_numbers(parent) if step in among]):
         folder = parent / step
         try:

@@ -1,4 +1,4 @@
-"""Calls on a tier that may be out of reach: wait for it, go on without it, or refuse it. Imports no JAX."""
+"""Calls a tier that may be out of reach, and decides whether to wait, go on without it, or fail. Imports no JAX."""
 
 import errno
 import logging

@@ -66,7 +66,7 @@ class WorkingStore(InRunFolder):
         return (listed for listed in self.all_steps(among) if listed.belongs_to(lineage))
 
     def all_steps(self, among: range = ANY_STEP) -> list[Listed]:
-        """Including abandoned steps, and those of other runs."""
+        """Lists every step in the folder, including abandoned steps and those of other runs."""
 
         def look() -> list[Listed]:
             return list(base.list_steps(self.checkpoints, self.name, among, is_whole=True))
@@ -90,7 +90,7 @@ class WorkingStore(InRunFolder):
         return [self.checkpoints / n for n in base.step_numbers(self.checkpoints) if not is_step(self.checkpoints / n)]
 
     def scratch(self, purpose: Literal["writing", "fetching", "retired"], label: str) -> Folder:
-        """A name that no reader takes for a step, and that the next start clears away."""
+        """A temporary folder, which no reader takes for a step and which the next start removes."""
         return self.checkpoints / f".longstride-{purpose}-{label}"
 
     def claim(self) -> contextlib.ExitStack:
@@ -106,15 +106,15 @@ class WorkingStore(InRunFolder):
         return retrying(f"Reading {self.root}", lambda: base.recorded_lineages(self.root), patience=READ_PATIENCE)
 
     def shows_progress(self) -> bool:
-        """Whether there is any sign that a job has saved here. For a folder whose lineage cannot be read."""
+        """Whether a job seems to have saved here. This is asked when the lineage cannot be read."""
         if any(map(self.root.has, (*LINEAGE_FILES, SET_ASIDE_FOLDER))):
             return True
         return any(event["event"] == "sealed" for event in read_events(self.root.path))
 
     def make_room(self, size: float) -> bool:
-        """Delete steps that were set aside, oldest first: until `size` bytes are free, and `keep` of them are left.
+        """Deletes steps in `set-aside/`, oldest first, until at most `keep` are left and `size` bytes are free.
 
-        Milestones go only for room, and pinned ones never. Return whether any was deleted.
+        Milestones are deleted only to free bytes, and pinned steps never. Returns whether any step was deleted.
         """
         found = [path for home in (self.root, self.checkpoints) for path in (home.path / SET_ASIDE_FOLDER).glob("*")]
         named = {path: int(name[1]) for path in found if (name := _STEP_SET_ASIDE.fullmatch(path.name))}

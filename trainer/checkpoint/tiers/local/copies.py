@@ -39,7 +39,7 @@ from longstride.trainer.metrics.events import Events, read_events
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 LOCAL_ITEM = "local"
-"""Names the save on the hosts, and records the mesh and the set-up that a job needs to restore it."""
+"""The item that names the save's folder on the hosts, and records the mesh and set-up that a restore needs."""
 
 
 class LocalCopies(SaveThread):
@@ -145,12 +145,12 @@ class LocalCopies(SaveThread):
         return f"it was saved with {changed[0]} {about[changed[0]]}" if changed else None
 
     def go_on_from(self, step: int) -> None:
-        """Later steps are abandoned. Their pieces go at the next save."""
+        """Abandons the local steps after `step`. Their pieces are deleted at the next save."""
         self._newest, self.failure = self._newest if self._newest and self._newest[0] == step else None, None
         self._forget(lambda listed: listed > step)
 
     def clear(self) -> None:
-        """Free the hosts. The run folder must hold a sealed step that is as new as any here."""
+        """Deletes all local steps. The run folder must hold a sealed step that is at least as new."""
         self.join()
         self._newest = None
         self._forget(lambda _: True)
@@ -160,7 +160,7 @@ class LocalCopies(SaveThread):
         return choose_keepers([self._hosts[device.process_index] for device in mesh.devices.flat], self.copies)
 
     def _describe(self, step: int, arrays: dict[str, ArrayRecord], items: Mapping[str, Any]) -> None:
-        """The lineage records the step first, so that a start that cannot restore it knows that it falls back."""
+        """Writes the manifest. The lineage records the step first, so that a later job notices if it is lost."""
         lineage = self._note_saved(step)
         contents = {name: durable.json_bytes(item) for name, item in items.items()}
         hashes = {name: records.sha256(content) for name, content in contents.items()}

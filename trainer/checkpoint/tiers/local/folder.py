@@ -1,7 +1,7 @@
-"""One process's pieces on its own host: `DIR/run-<hash of run.dir>/<host>-<n>/<save>/<piece>`. Imports no JAX.
+"""Stores one rank's pieces on its host: `DIR/run-<hash of run.dir>/<host>-<n>/<save>/<piece>`. Imports no JAX.
 
 A save's name is never used twice. A file ends with a checksum of its content, that name and its piece's number.
-Nothing is flushed: what a power cut tears fails its checksum.
+Nothing is flushed, since a file that a power cut tears fails its checksum.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The local tier, as the leader sees it. Imports no JAX.
+"""The local tier, as rank 0 sees it. Imports no JAX.
 
 The hosts keep a local step's arrays, and `copies.py` saves and restores them. The run folder keeps the step's manifest
 and items in `RUN/local-steps/<step>`. These are written last, so a step that is listed there was once complete.

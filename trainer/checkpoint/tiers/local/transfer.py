@@ -51,7 +51,7 @@ def piece_bytes(wanted: Wanted) -> int:
 
 
 def cut(state: Mapping[str, jax.Array], keepers: Keepers) -> dict[int, list[np.ndarray]]:
-    """The pieces that this process keeps, as slices in its host's memory. The devices hold a group more at most."""
+    """Returns the pieces that this rank keeps, in host memory. The devices copy only one group of arrays at a time."""
     devices, pieces = mesh_of(state).devices.ravel(), defaultdict(list)
     kept = [{devices[keeper]: piece for piece, keeper in enumerate(copy)} for copy in keepers]
     for group in in_groups({name: abstract(array) for name, array in state.items()}):
