@@ -106,7 +106,7 @@ def outage(corpus: Path, folder: Path) -> None:
 
     with running("moto.server", "-H", "127.0.0.1", "-p", str(port)) as server:
         store, _ = open_location("s3://corpus", {"endpoint_url": endpoint})
-        retrying("Reaching the S3 server", lambda: store.mkdir("corpus"), patience=60, first_wait=1)
+        retrying("Reaching the S3 server", lambda: store.mkdir("corpus"), patience=60)
         store.put(f"{corpus}/", "corpus/web/", recursive=True)
         with running("longstride.tools", "train", "smoke", *overrides) as training:
             wait_for(lambda: seconds_cached() > 1.5 * OUTAGE_SECONDS, training)

@@ -1,4 +1,4 @@
-"""What a step reads."""
+"""The batch that one training step reads."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ class Batch(NamedTuple):
     tokens: Any
     """int32."""
     labels: Any
-    """int32: the token that follows."""
+    """int32: the next token at each position."""
     positions: Any
-    """int32, from 0."""
+    """int32: the position of each token, from 0."""
     segment_ids: Any
-    """int32, from 1. Attention stays within a segment. 0 is padding: at a row's end, or for an excluded document."""
+    """int32: each token's document in the row, from 1. Attention stays within one. 0 marks padding."""
     loss_mask: Any
-    """bool: whether the label is scored."""
+    """bool: whether the label counts in the loss."""

@@ -1,4 +1,4 @@
-"""From windows of S + 1 tokens and their document boundaries to a batch."""
+"""Sequence packing: turns windows of seq_len + 1 tokens and their document boundaries into a batch."""
 
 import functools
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from longstride.data.config import DataConfig
 
 @dataclass(frozen=True)
 class Packing:
-    """What a document boundary does. In `stream` mode, nothing; in `document` mode, all three."""
+    """The effects of a document boundary. `stream` packing has none of them, and `document` packing has all three."""
 
     mask_attention: bool
     reset_positions: bool
@@ -39,7 +39,7 @@ class Windows(NamedTuple):
 
     tokens: NDArray[Any]
     starts: NDArray[np.bool_] | None
-    """Whether a boundary lies between a token and the one before it in the row. None if they were not asked for."""
+    """Whether each token starts a document. None if boundaries were not requested."""
     scored: NDArray[np.bool_] | None = None
     """Whether each token is scored as a label, if a source has a rule of its own for that."""
 
@@ -80,9 +80,9 @@ def _unbroken(rows: int, seq: int) -> tuple[NDArray[np.int32], NDArray[np.int32]
 
 
 def without_spans(batch: Batch, spans: Iterable[tuple[int, int, int]]) -> Batch:
-    """Turns stretches of the windows, each a row and two columns, into padding that holds nothing of their tokens.
+    """Turns spans of the windows, given as (row, first column, stop column), into padding that keeps none of the text.
 
-    The arrays of a batch from `pack` are changed in place, but for the shared ones, which hold only ones.
+    The batch's arrays are changed in place. The read-only arrays of ones that `pack` shares are copied first.
     """
     if not (spans := list(spans)):
         return batch
@@ -96,7 +96,7 @@ def without_spans(batch: Batch, spans: Iterable[tuple[int, int, int]]) -> Batch:
 
 
 def without_padding(batch: Batch, pad_ids: NDArray[np.int64]) -> Batch:
-    """`pad_ids` has each row's EOS, or -1 if its source is not padded. Nothing is predicted from an EOS there."""
+    """Masks the padding of best-fit packing. `pad_ids` has each row's EOS, or -1 if its source is not padded."""
     is_pad = batch.tokens == pad_ids[:, None]
     trailing = np.logical_and.accumulate(is_pad[:, ::-1], axis=1)[:, ::-1]
     kept = np.ones(is_pad.shape, np.bool_)

@@ -15,7 +15,7 @@ class Loaded(NamedTuple):
     step: int
     batch: Batch
     state: dict[str, Any]
-    """Of Grain's iterator, as of having consumed this batch. It is valid for any host count and prefetch depth."""
+    """The state of Grain's iterator after this batch. It is valid for any host count and prefetch depth."""
 
 
 def state_after(step: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Follows AWS's files of keys. Temporary keys expire within a run, and botocore reads these files only once."""
+"""Reloads AWS credentials when their files change. Temporary keys expire during a run; botocore reads them once."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _seen: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary(
 
 
 def renew_keys(filesystem: Any) -> None:
-    """Makes an S3 file system, and the files that are open on it, take up keys that have been written since."""
+    """Makes an S3 file system, and its open files, use any keys that have been written since the last call."""
     if "s3" not in filesystem.protocol:
         return
     paths = [Path(os.path.expanduser(os.environ.get(name, default))) for name, default in _FILES.items()]

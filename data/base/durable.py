@@ -1,4 +1,4 @@
-"""Writes that a crash or a power cut leaves either whole or absent."""
+"""Atomic writes: after a crash or a power cut, a file is either complete or absent."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def json_bytes(value: Any) -> bytes:
-    """One spelling for one value, so that the bytes can be hashed."""
+    """Canonical JSON: the same value always gives the same bytes, so they can be hashed."""
     return (json.dumps(value, indent=1, sort_keys=True, allow_nan=False) + "\n").encode()
 
 

@@ -25,13 +25,13 @@ class LongstrideError(Exception):
 
 
 class InputError(LongstrideError):
-    """Bad input that no other host or later attempt could cure."""
+    """Bad input. Trying again, on this host or another, cannot help."""
 
     exit_code = Exit.BAD_INPUT
 
 
 class MissingPathError(InputError):
-    """A path that is not there: a typing mistake in a new run, but perhaps a lost mount in one that resumes."""
+    """A path does not exist. In a new run that is a typing mistake; on resume it may be a lost mount."""
 
 
 class CheckFailedError(LongstrideError):

@@ -1,6 +1,6 @@
-"""The registries of things that a config chooses by name, and the two ways in which users' code gets imported.
+"""Registries of the things that a config chooses by name, and the import of users' extensions.
 
-A name may come from a checkpoint, so looking it up never imports users' code on account of that name.
+A name may come from a checkpoint, which is not trusted, so a name never decides which of the user's code is imported.
 """
 
 import functools
@@ -21,7 +21,7 @@ ENTRY_POINTS = "longstride.extensions"
 REGISTERED: dict[str, dict[str, Any]] = defaultdict(dict)
 """What users' code has registered, by kind and name."""
 SOURCE_HASHES: dict[tuple[str, str], str] = {}
-"""A hash of the code behind each of those."""
+"""A hash of the source code of each registered thing, by kind and name."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Registry:
         return REGISTERED[self.kind]
 
     def all(self) -> dict[str, Any]:
-        """Those of extensions come first."""
+        """Every entry by name, with those from extensions first."""
         return self.registered() | {name: _resolved(value) for name, value in self.built_in.items()}
 
     def find(self, name: str, options: Mapping[str, Any], key: str) -> Any:
-        """A class or function with its options bound, which leaves one argument. Errors name the config's `key`."""
+        """Returns the named class or function with its options bound. Errors name the config's `key`."""
         choices = self.built_in | self.registered()
         if name not in choices:
             known = ", ".join(choices)
@@ -76,7 +76,7 @@ def _resolved(value: Any) -> Any:
 
 
 def import_extensions(modules: Iterable[str]) -> None:
-    """The installed ones, and these module names and .py files, which must come from the user's own config."""
+    """Imports installed extensions, then these modules and .py files, which must come from the user's own config."""
     _import_installed()
     for module in modules:
         load = _import_file if module.endswith(".py") else importlib.import_module
@@ -101,7 +101,7 @@ def _import_file(path: str) -> None:
 
 
 def _explained(what: str, load: Callable[[], object]) -> None:
-    """Any other exception is a bug in the extension, whose author needs the traceback."""
+    """Explains a failed import. Other exceptions are bugs in the extension, whose author needs the traceback."""
     try:
         load()
     except (ImportError, OSError, SyntaxError) as error:

@@ -16,7 +16,7 @@ from longstride.data.base.storage import Entry, Folder
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 FIRST_PATIENCE = 20.0
-"""Seconds, for a store that has not answered yet and may be a typing mistake."""
+"""Seconds of retries for a store that has never answered. It is short, since the address may be mistyped."""
 
 
 class _Handle:
@@ -40,7 +40,7 @@ class _MappingRefusedError(Exception):
 
 
 class Files:
-    """What the stores of one process share: a bounded set of open files, their patience, and a count of bytes.
+    """What a process's stores share: a bounded set of open files, the time limit on retries, and a count of bytes.
 
     A refusal of access is bad input at first. Once the files are `known_readable` it is a fault, and is retried.
     """
@@ -68,7 +68,7 @@ class Files:
             self.bytes_fetched += size
 
     def close(self) -> None:
-        """Also ends the retries of other threads."""
+        """Closes the files, and stops the retries of other threads."""
         self.closed = True
         self.handle.cache_clear()
 
@@ -92,14 +92,14 @@ class ShardStore:
         return f"{self.root.removesuffix('/')}/{name}" if name else self.root
 
     def read(self, name: str, start: int, size: int) -> bytes | memoryview:
-        """Exactly these bytes."""
+        """Returns exactly `size` bytes from `start`, or raises."""
         if size == 0:
             return b""
         try:
             content = self._read(name, start, size)
         except LongstrideError:
             raise
-        except Exception:  # Stores raise all kinds.
+        except Exception:  # Remote stores raise many kinds of exception.
             content = self._patiently(name, lambda: self._read(name, start, size))
         if len(content) != size:
             raise FaultError(
@@ -110,12 +110,12 @@ class ShardStore:
         return content
 
     def read_all(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the whole file, or None if it does not exist."""
         entry = self.entry(name)
         return bytes(self.read(name, 0, entry.size)) if entry and not entry.is_folder else None
 
     def mapped_integers(self, name: str, offset: int, count: int) -> memoryview | None:
-        """A run of 64-bit integers, if the file is memory-mapped."""
+        """Returns a view of `count` 64-bit integers, or None if the file is not memory-mapped."""
         try:
             view = self.files.handle(self, name).view if self.folder.is_local else None
         except OSError:

@@ -26,7 +26,7 @@ _TOUCH_SECONDS, _WATCH_SECONDS, _STALE_SECONDS = 1.0, 4.0, 60.0
 
 
 def machine_name() -> str:
-    """In a pod, its node's name: the pod's own passes to a replacement on another node."""
+    """The host's name. In a pod it is the node's, since a replacement pod on another node keeps the pod's name."""
     return os.environ.get(NODE_VARIABLE) or socket.gethostname()
 
 
@@ -46,13 +46,13 @@ def try_lock(path: Path) -> contextlib.ExitStack | None:
 
 
 def can_lock(path: Path) -> bool:
-    """Whether the file system would give this process the lock. If it does while another holds it, locks are local."""
+    """Whether this process could take the lock. If it can while another host holds it, locks are not shared."""
     with contextlib.ExitStack() as held:
         return _lock(_open(path, held), path)
 
 
 def holder(path: Path) -> tuple[str, bool]:
-    """The process that last took the lock and has not given it back, if any; and whether it is on another host."""
+    """Returns the holder's name as written in the lock file, if any, and whether it is on another host."""
     with contextlib.suppress(OSError), path.open(errors="replace") as file:
         name = file.read(300).strip()
         return name, " on " in name and not name.endswith(f" on {machine_name()}")
@@ -60,7 +60,7 @@ def holder(path: Path) -> tuple[str, bool]:
 
 
 def has_died(path: Path) -> bool:
-    """Whether a holder on this host has ended without giving the lock back. It only looks, and keeps nobody out."""
+    """Whether a holder on this host ended without releasing the lock. This check never takes the lock."""
     name, is_elsewhere = holder(path)
     if name and not is_elsewhere and _HAS_RANGE_LOCKS:
         with contextlib.suppress(OSError), path.open("rb") as file:
@@ -75,7 +75,7 @@ def _open(path: Path, held: contextlib.ExitStack) -> int:
 
 
 def _lock(descriptor: int, path: Path) -> bool:
-    """Both locks belong to the open file. A classic fcntl lock would end when any reader here closed the file."""
+    """Takes a flock and an OFD lock. A classic fcntl lock would end when any thread here closed the file."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if _HAS_RANGE_LOCKS:

@@ -11,13 +11,13 @@ WILDCARD = re.compile(r"[*?\[]")
 
 
 def split_location(location: str) -> tuple[str, str]:
-    """A path's or URL's folder, with its final slash, and its last name. `os.path.split` would break `s3://name`."""
+    """Splits a path or URL into its folder, with the slash, and its last name. `os.path.split` breaks `s3://name`."""
     cut = location.rfind("/") + 1
     return location[:cut], location[cut:]
 
 
 def split_glob(path: str, exists: Callable[[str], bool]) -> tuple[str, str]:
-    """The folder that a pattern starts from, and the rest. The name of a folder that exists has no wildcards."""
+    """Splits a glob into its fixed folder and the pattern. In an existing folder's name, wildcards are literal."""
     end = 0
     while (wildcard := WILDCARD.search(path, end)) and (end := path.find("/", wildcard.end()) + 1):
         if not exists(path[:end]):
@@ -33,9 +33,9 @@ def walk(
     max_depth: int,
     location: Callable[[str], str] = str,
 ) -> Iterator[tuple[str, T]]:
-    """Everything under `top` that is not entered, by its path. Unlike fsspec's walk, it can follow links.
+    """Yields the path and entry of everything under `top` that is not entered. Unlike fsspec's walk, it follows links.
 
-    `entries` lists one folder by path. `enters` gets an entry and the folders above it.
+    `entries` lists one folder. `enters` decides whether to descend, given an entry and the folders above it.
     """
 
     def within(*folders: str) -> Iterator[tuple[str, T]]:

@@ -1,7 +1,7 @@
-"""The one rule for secrets: text is redacted where it leaves the process. Imports only the standard library.
+"""Hides secrets in text as it leaves the process. Imports only the standard library.
 
-A secret is found by its value, if the environment, a flag or the config gave it under a secret's name, or else by its
-place in a URL, a header or a connection string. Users' data is never searched for those places.
+A secret is recognized by its value, if the environment, a flag or the config gave it under a name like `API_KEY`, or by
+its position in a URL, a header or a connection string. Users' data is searched only for known values.
 """
 
 import functools
@@ -45,7 +45,7 @@ _remembered: set[tuple[str, str]] = set()
 
 
 def redact(text: str) -> str:
-    """For messages, and all else that may quote a library's error. Redact before cutting a text short."""
+    """Hides secrets in a message or a library's error. Call it before truncating, which could cut a secret in two."""
     return str(redact_values(text))
 
 
@@ -64,7 +64,7 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def hide_known(text: str, others: Iterable[str] = ()) -> str:
-    """Hides only the very values of secrets, so it is safe for output that holds users' data."""
+    """Hides only the known values of secrets, so it is safe for output that holds users' data."""
     return _hide_values(text, {*_known(), *others})
 
 
@@ -78,7 +78,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def remember(name: str, value: str) -> None:
-    """Treats a flag or an option like a variable of the environment: whatever is secret in it is hidden from now on."""
+    """Records a flag or an option, so that any secret in it is hidden from now on, like one in the environment."""
     if is_secret(name, value):
         _remembered.add((name, value))
 
@@ -94,7 +94,7 @@ def _known() -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _spellings(named: frozenset[tuple[str, str]]) -> set[str]:
-    """Each secret as it was given, and as a URL, JSON or `repr` would spell it."""
+    """Returns each secret as it was given, and as it would be escaped in a URL, JSON or `repr`."""
     found = {value.strip() for name, value in named if _is_secret_name(name) and not os.path.exists(value)}
     for _, value in named:
         for place in (match["secret"] for pattern in _IN_URLS + _IN_TEXT for match in pattern.finditer(value)):

@@ -15,12 +15,12 @@ READ_PATIENCE = 10.0
 """Seconds for which a failing read of a checkpoint is tried again."""
 
 
-def retrying(what: str, action: Callable[[], T], *, patience: float, first_wait: float = 0.1) -> T:
+def retrying(what: str, action: Callable[[], T], *, patience: float) -> T:
     """Run `action`, and again with back-off while it fails, for up to `patience` seconds; then raise its last error.
 
-    Stores raise all kinds of exceptions, so all are retried except our own and a missing file, which are answers.
+    Stores raise many kinds of exception, so all are retried except Longstride's own errors and a missing file.
     """
-    deadline, wait = time.monotonic() + patience, first_wait
+    deadline, wait = time.monotonic() + patience, 0.1
     while True:
         try:
             return action()

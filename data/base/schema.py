@@ -1,4 +1,4 @@
-"""What every config section is made of.
+"""The base class of config sections, and the types of their values: counts, sizes, times, paths and secrets.
 
 The loader hands each YAML scalar over as text and the field's type reads it, so `3e-4` is a number, `"false"` is a
 boolean, and a source named `no` keeps its name. Every type dumps to something that it reads back unchanged.
@@ -38,7 +38,7 @@ WITH_SECRETS = {"secrets": True}
 
 
 class OnResume(enum.Enum):
-    """Whether a key may change between two starts of a run. A key that says nothing is `FIXED`."""
+    """Whether a key may change when a run resumes. A key without a marker is `FIXED`."""
 
     FIXED = "no"
     FREE = "yes"
@@ -47,9 +47,9 @@ class OnResume(enum.Enum):
 
 T = TypeVar("T")
 MayChange = Annotated[T, OnResume.FREE]
-"""For a key, or a whole section, that cannot change what a resumed run computes, beyond rounding."""
+"""Marks a key or a section that cannot change what a resumed run computes, beyond rounding."""
 ByEffect = Annotated[T, OnResume.BY_EFFECT]
-"""For a key that acts only through the data recipe or the learning rate, which a resume compares instead."""
+"""Marks a key that only affects the data recipe or the learning rate. A resume compares those, and not the key."""
 
 
 class Section(BaseModel):
@@ -85,7 +85,7 @@ def resolve_location(location: str) -> str:
 
 
 def hide_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Any URL may be a secret, since a webhook's is in its path."""
+    """Hides the options that may be secrets. That includes every URL, since a webhook's secret is in its path."""
     texts = {name: value for name, value in options.items() if isinstance(value, str)}
     return options | {name: HIDDEN for name, value in texts.items() if is_secret(name, value) or "://" in value}
 

@@ -28,7 +28,7 @@ DEADLINE = 30.0
 _BLOCK_BYTES = 4 << 20
 # These have no folders, and asking them for one creates a bucket.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "az")
-# The first that a store gives is taken. Those that follow the bytes alone come first: on GCS and Azure, a change of
+# The first key that a store reports is used. Content hashes come first: on GCS and Azure, a change of
 # metadata moves `etag` and the time too.
 _STAMP_KEYS = (
     *("generation", "content_md5", "Content-MD5", "Digest", "blob_id", "sha", "ETag", "etag"),
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
     stamp: str
     """Changes when the file is written again."""
     touched: int = 0
-    """On a file system: when the file or its attributes last changed, in nanoseconds. No writer can set this."""
+    """The ctime of a local file, in nanoseconds. Unlike the mtime, a writer cannot set it back."""
 
 
 BROKEN_LINK = Entry(False, 0, "a link that leads nowhere")
@@ -71,7 +71,7 @@ class Folder:
     location: str
     options: Mapping[str, str | bool] = field(default_factory=dict, compare=False)
     deadline: float | None = field(default=None, compare=False)
-    """Seconds for a small call. Unset, a URL has `DEADLINE`, and a file system is left to the job's watchdog."""
+    """The time limit for a small call. Unset, a URL gets `DEADLINE`, and local calls rely on the job's watchdog."""
 
     def __truediv__(self, name: str | int) -> "Folder":
         return Folder(f"{self.location.rstrip('/')}/{name}", self.options, self.deadline)
@@ -109,7 +109,7 @@ class Folder:
 
     @_timed(1)
     def entry(self, name: str) -> Entry | None:
-        """None if there is no such file. Any other failure is raised: a store that cannot answer has not said no."""
+        """Returns None if the file does not exist. Other failures are raised, so an outage never looks like absence."""
         try:
             if self.is_local:
                 status = os.stat(os.path.join(self.location, name) if name else self.location)
@@ -136,7 +136,7 @@ class Folder:
 
     @_timed(1)
     def open(self, name: str) -> IO[bytes]:
-        """For reading."""
+        """Opens a file for reading."""
         if self.is_local:
             return (self.path / name).open("rb")
         filesystem, path = self._remote(name)
@@ -155,7 +155,7 @@ class Folder:
         return bytes(filesystem.cat_file(path, **({} if size is None else {"start": start, "end": start + size})))
 
     def read_blocks(self, name: str) -> Iterator[bytes]:
-        """A file of any size, from storage and not from this host's page cache."""
+        """Yields a file in blocks. A local file is read from storage, not from this host's page cache."""
         with self.open(name) as file:
             if self.is_local and hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -165,7 +165,7 @@ class Folder:
 
     @_timed(1)
     def write(self, name: str, content: bytes) -> None:
-        """Whole or not at all, and on storage when this returns."""
+        """Writes a small file atomically. It is on storage when this returns."""
         if self.is_local:
             durable.make_folder((self.path / name).parent)
             durable.write_bytes(self.path / name, content)
@@ -174,7 +174,7 @@ class Folder:
 
     @_timed(20)
     def write_blocks(self, name: str, blocks: Iterable[bytes]) -> None:
-        """On storage when this returns. Behind a URL, a crash may leave part of the file."""
+        """Writes a large file, which is on storage when this returns. Behind a URL, a crash may leave part of it."""
         if self.is_local:
             target = self.path / name
             durable.make_folder(target.parent)
@@ -246,12 +246,12 @@ def open_location(location: str, options: Mapping[str, str | bool] | None = None
 
 
 def nearest_existing(path: Path) -> Path:
-    """The path itself, or else the closest one above it."""
+    """Returns the path if it exists, or else its closest ancestor that does."""
     return next(above for above in (path, *path.absolute().parents) if above.exists())
 
 
 def stamp_of(info: Mapping[str, Any]) -> str:
-    """From fsspec's description of a file: a text that changes with its bytes, and as far as can be, only with them."""
+    """Returns a file's version from fsspec's info: a content hash if the store has one, or else an ETag or a time."""
     fields = {**info, "content_md5": (info.get("content_settings") or {}).get("content_md5")}  # Azure's, if it has one.
     stamp = next((fields[key] for key in _STAMP_KEYS if fields.get(key)), "")
     if isinstance(stamp, bytes | bytearray):

@@ -37,7 +37,7 @@ _SECONDS = {
 class Span:
     """An amount of training, in steps, in tokens or in milliseconds of wall time (`seconds` gives those as a float).
 
-    One in percent or in tokens per parameter counts millionths of those. A run turns it into steps or tokens first.
+    For percent and tokens per parameter, `amount` is in millionths. A run converts those to steps or tokens first.
     """
 
     amount: int

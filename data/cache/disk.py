@@ -1,9 +1,9 @@
 """A folder of cached batches that the processes of one host share, within one quota.
 
 An entry is a file named `<stream>-<step>-<key>.rows`. A stream is one sequence of batches; processes that need the same
-rows share it. An entry is made at its full size under the folder's lock, so the quota holds at every moment. Whoever
-locks the entry first and finds its checksum wrong, as it is in a new one, fills it. All locks die with their process.
-They are plain `flock`s on the open entries, which is enough on a host's own disk.
+rows share it. An entry is created at its full size under the folder's lock, so the quota always holds. The first
+process to lock an entry and find its checksum wrong, as it is in a new entry, fills it. The locks are plain `flock`s,
+which end with their process and are enough on a host's own disk.
 """
 
 import contextlib
@@ -27,9 +27,9 @@ _CHECKSUM_BYTES = 4
 _ENTRY = re.compile(r"([0-9a-f]+)-(\d+)-[0-9a-f]+\.rows")
 _LEASE = re.compile(r"([0-9a-f]+)-[0-9a-f]+\.lease")
 _FREED_AT_ONCE = 0.1
-"""Of the quota, since making room means listing the folder."""
+"""The share of the quota that is freed in one eviction, since each eviction has to list the folder."""
 _RARELY = 64
-"""The fewest new entries between two listings that are not for room."""
+"""While there is room, the folder is listed at most once in this many new entries."""
 
 
 class Stored(NamedTuple):
@@ -41,12 +41,12 @@ class Stored(NamedTuple):
 
 
 def footprint(size: int) -> int:
-    """What an entry takes of the quota: whole blocks."""
+    """The bytes of quota that an entry uses, rounded up to whole blocks."""
     return -(-(size + _CHECKSUM_BYTES) // _BLOCK) * _BLOCK
 
 
 def choose_victims(entries: list[Stored], positions: dict[str, int], wanted: int, kept_steps: int) -> list[Stored]:
-    """The entries to evict, among those already consumed: the oldest `wanted` bytes, and all far behind."""
+    """Chooses consumed entries to evict: the oldest `wanted` bytes, and any that are `kept_steps` behind."""
     victims = []
     for entry in sorted(entries, key=lambda entry: (entry.written, entry.step)):
         behind = positions.get(entry.stream, entry.step) - entry.step
@@ -60,7 +60,7 @@ class DiskCache:
     """One process's use of the folder. Any method may raise OSError."""
 
     def __init__(self, config: CacheConfig, stream: str, position: int, ending: str = "") -> None:
-        """The entries of streams that nobody reads are deleted, unless the stream's name has this ending."""
+        """Given an `ending`, deletes the entries of streams that have no reader and whose names lack that ending."""
         self.folder, self._quota, self._stream = Path(str(config.dir)) / _FOLDER, config.size, stream
         self._kept_steps, self._made = config.ahead, itertools.count(1)
         self._leasing = threading.Lock()
@@ -87,7 +87,8 @@ class DiskCache:
             return max(len(self._positions()), 1)
 
     def get(self, step: int, key: str, size: int, fetch: Callable[[], bytes]) -> tuple[bytes, bool] | None:
-        """An entry's content, and whether it was found damaged. None, and nothing is fetched, if there is no room."""
+        """Returns an entry's content and whether it had been damaged, or None, without fetching, if there is no
+        room."""
         if (file := self._open(self.folder / f"{self._stream}-{step}-{key}.rows", size)) is None:
             return None
         with file:
@@ -140,7 +141,7 @@ class DiskCache:
         return fits
 
     def _sweep(self, needed: int) -> int:
-        """Evict, more if `needed` bytes would not fit, and count what is left."""
+        """Evicts old entries, and more if `needed` bytes would not fit. Returns the bytes still in use."""
         positions, entries, used = self._positions(), [], 0
         with os.scandir(self.folder) as files:
             for file in files:
@@ -177,7 +178,7 @@ def _position_if_held(lease: Path) -> int | None:
 
 
 def _checksum(key: str, content: bytes) -> bytes:
-    """Never zero, which marks an entry that has not been filled."""
+    """A CRC that is never zero, since zero marks an entry that has not been filled."""
     return (zlib.crc32(content, zlib.crc32(key.encode())) or 1).to_bytes(_CHECKSUM_BYTES, "little")
 
 

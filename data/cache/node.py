@@ -1,4 +1,4 @@
-"""The node cache: reads a process's batches ahead along the plan, onto the host's own disk.
+"""The node cache: fetches the rows of a process's coming steps ahead of time, onto the host's own disk.
 
 Under a global shuffle every host touches every shard, so whole files are never cached, only the rows that are needed.
 """
@@ -21,7 +21,7 @@ from longstride.data.sampling.step_reader import RowsRequest, StepReader
 log = logging.getLogger(__name__)
 
 _AHEAD_SHARE = 0.5
-"""Of the quota. The rest keeps consumed steps, which a restart from the last checkpoint reads again."""
+"""The share of the quota for reading ahead. The rest keeps consumed steps, which a restart reads again."""
 _PAUSE = 0.05
 _PAUSE_AFTER_FAILURE = 0.5
 _RECOUNT_SECONDS = 2.0
@@ -34,7 +34,7 @@ class NodeCache:
         sources = steps.catalog.sources.values()
         redacted = sorted(shard.redaction.checksum for source in sources for shard in source.shards if shard.redaction)
         self._ending = _digest(redacted)[:8] if redacted else ""
-        """Rows that were cached under another ending may hold text that has since been redacted."""
+        """A hash of the redactions. Rows cached under another hash may hold text that has since been redacted."""
         self._stream = _stream_of(steps) + self._ending
         self._consumed = self._requested = self.ready_step = position
         self._ahead: deque[tuple[int, int]] = deque()
@@ -86,7 +86,7 @@ class NodeCache:
         while self._ahead and self._ahead[0][0] <= self._consumed:
             self._held -= self._ahead.popleft()[1]
         if (disk := self._disk) and time.monotonic() > self._next_count:
-            with contextlib.suppress(OSError):  # The next read or write meets it too, and reports it.
+            with contextlib.suppress(OSError):  # The next read or write gets the same error, and reports it.
                 self._streams, self._next_count = disk.streams(), time.monotonic() + _RECOUNT_SECONDS
         fits = self._held + size <= self._config.size * _AHEAD_SHARE / self._streams
         return step <= self._consumed + self._config.ahead and (fits or not self._ahead)
@@ -94,7 +94,7 @@ class NodeCache:
     def _fill(self, step: int, request: RowsRequest) -> bool:
         try:
             return self._get(step, request) is not None
-        except InputError as error:  # The training thread meets it too, at its own step.
+        except InputError as error:  # The training thread gets the same error when it reaches this step.
             self._warn_once("bad step", f"Step {step} will stop the run: {error}")
             return True
         except FaultError as error:
@@ -163,7 +163,7 @@ class NodeCache:
 
 
 def _has_bits(request: RowsRequest) -> tuple[bool, bool]:
-    """Whether its windows have `starts`, and `scored`."""
+    """Whether the request's windows have a `starts` array, and whether they have a `scored` array."""
     return request.packing.needs_boundaries, bool(request.ruled)
 
 

@@ -1,4 +1,4 @@
-"""All the sources of a run, opened by one process, checked against each other and the model, and sent to the rest."""
+"""The catalog: a run's sources, which one process opens, checks against each other and the model, and shares."""
 
 import logging
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ __all__ = ["Catalog", "Source", "check_boundaries", "check_tokenizers", "open_ca
 log = logging.getLogger(__name__)
 
 SEPARATOR_SEARCH = 2**22
-"""Tokens that are searched for a first separator."""
+"""How many tokens are searched for a source's first separator."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Catalog:
 
     @property
     def tokenizer(self) -> TokenizerRecord | None:
-        """The fullest account that any source gives of the tokenizer. Some may have one that it extends."""
+        """The record of the largest tokenizer among the sources. The other sources have it too, or one that it
+        extends."""
         records = [source.tokenizer for source in self.sources.values() if source.tokenizer]
         largest = max(records, key=lambda record: record.vocab_size or 0, default=None)
         same = (record for record in records if largest and record.matches(largest))
@@ -100,7 +101,7 @@ def check_tokenizers(sources: list[Source], vocab_size: int | None) -> None:
 
 
 def check_boundaries(source: Source) -> Source:
-    """For document packing: refuse a source in which no boundary would ever be found, or add that doubt."""
+    """Refuses a source with no document boundaries, or adds a doubt if a large one has none near its start."""
     if source.boundaries is None:
         raise InputError(
             f"Source {source.name} has no document boundaries: its {source.format} shards have no index of documents. "
@@ -116,8 +117,8 @@ def check_boundaries(source: Source) -> Source:
 
 
 def _signs_of_another_tokenizer(sources: list[Source], vocab_size: int | None) -> Iterator[tuple[str, list[str]]]:
-    """Each sign, with the sources that it puts in doubt. Shards that do not record their tokenizer give no others."""
-    advice = "Declaring `tokenizer` for each source settles that."
+    """Yields warnings, each with the sources that it concerns, for shards that do not record their tokenizer."""
+    advice = "To have this checked, declare `tokenizer` for each source."
     ended = {s.name: s.separator.id for s in sources if s.separator and s.separator.kind == "eos"}
     if len(set(ended.values())) > 1 and not all(source.tokenizer for source in sources if source.name in ended):
         examples = {eos_id: name for name, eos_id in ended.items()}
@@ -129,7 +130,7 @@ def _signs_of_another_tokenizer(sources: list[Source], vocab_size: int | None) -
             yield (
                 f"Source {source.name} holds {source.dtype} tokens, too narrow for model.vocab_size ({vocab_size}). If "
                 f"its tokenizer is the model's, its larger ids were cut short when it was written. {advice}",
-                [source.name] if np.dtype(source.dtype).itemsize > 1 else [],  # Single bytes are no cut ids.
+                [source.name] if np.dtype(source.dtype).itemsize > 1 else [],  # Bytes are not truncated ids.
             )
 
 

@@ -12,8 +12,8 @@ _PROCESS_STARTED = time.time_ns()
 
 
 class ChangeDetector:
-    """Compares a source's files with the catalog. A writer changes a file's stamp before its bytes, so a check after
-    a read vouches for what was read. Safe to use from several threads."""
+    """Compares a source's files with the catalog. A write changes a file's time or ETag before its bytes, so a check
+    that passes after a read shows that the read was good. Safe to use from several threads."""
 
     def __init__(self, source: Source, store: ShardStore) -> None:
         self._source, self._store, self._started = source, store, source.listed or time.time_ns()
@@ -36,12 +36,12 @@ class ChangeDetector:
         else:  # A host may have a copy of its own, made before the job, under the same path.
             is_same = self._source.builtin is not None or 0 < entry.touched < (self._source.listed or _PROCESS_STARTED)
         is_same &= entry.size == (shard.size if name == shard.name else (earlier or entry).size)
-        # A rewrite may put the old time back, and then looks like a change of mode or a new link. The tokens tell.
+        # A rewrite that restores the old mtime looks like a chmod or a new hard link, so compare sampled tokens.
         if is_same and name == shard.name and (not is_as_listed or entry.touched > self._started):
             self._store.files.handle.cache_clear()
             layout = Layout(dtype=self._source.dtype, tokens=shard.tokens, offset=shard.offset)
             is_same = sample_hash(sample_spans(self._store, name, layout)) == shard.sample
-        if not is_same:  # No fault: a restart compares only samples, and so might go on with other data.
+        if not is_same:  # Not a FaultError: an automatic restart might compare only samples, and go on with other data.
             raise InputError(
                 f"{location} has changed under the job. Nothing that was read from it since has been trained on.\n"
                 "Put the old file back, or make sure that it holds the same tokens. Then run the command again."

@@ -1,4 +1,4 @@
-"""A chat template on its way from a tokenizer to a corpus, a checkpoint and an export. Nothing here runs it."""
+"""Carries a chat template from a tokenizer to a corpus, a checkpoint and an export. Nothing here runs the template."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", 
 class Chat:
     template: str
     tokens: dict[str, str]
-    """What variables such as `eos_token` are within the template."""
+    """The values of template variables such as `eos_token`."""
     end_of_turn: int | None = None
     """The special token that follows a reply. It is known once the template has been run."""
 
 
 def chat_in(settings: Mapping[str, Any]) -> Chat | None:
-    """From a tokenizer_config.json. Of several named templates, this is the default."""
+    """Reads the template from a tokenizer_config.json. Of several named templates, it takes the default."""
     template = settings.get("chat_template")
     if isinstance(template, list):
         named = (each for each in template if isinstance(each, dict) and each.get("name") == "default")

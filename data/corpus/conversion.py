@@ -1,4 +1,8 @@
-"""Turns a SentencePiece model, tiktoken's ranks or a vocab.json into a tokenizer.json, which all else reads."""
+"""Converts a SentencePiece model, a tiktoken file or a vocab.json to a tokenizer.json, the one form used elsewhere.
+
+A SentencePiece model is refused if the conversion encodes a test text differently. A unigram model may still cut a run
+like `****` into the same pieces in another order, and a letter with partly composed accents is composed fully.
+"""
 
 import base64
 import json
@@ -33,7 +37,8 @@ _KNOWN_RANKS: dict[int, tuple[str, dict[int, str], int]] = {
     151_643: (QWEN_PATTERN, {151_643: _END}, 151_644),
     199_998: (_GPT4O, {199_999: _END}, 200_019),
 }
-"""A file of ranks holds no split pattern, special tokens or size. OpenAI's, Llama 3's and Qwen's go by its length."""
+"""The split pattern, special tokens and vocabulary size of OpenAI's, Llama 3's and Qwen's tiktoken files, by their
+number of ranks. Any other file gets `<|endoftext|>` as its last id, and `pat_str` or GPT-4's pattern."""
 _PROBE = " It's 1234.5 km,  naïve\tＡ ﬁn…\n\n    if x == [0]:\r\n中文のテスト, привет 🙂 Tie\u0302\u0301ng "
 _MERGING_CLASSES = {"GPT2": _GPT2, "Roberta": _GPT2, "Bart": _GPT2, "GPTNeoX": _GPT2, "Qwen2": QWEN_PATTERN}
 """How transformers' tokenizer classes split text, which a vocab.json and its merges.txt do not say."""
@@ -41,7 +46,7 @@ _APART = "\U0010ffff"  # A noncharacter, which no normalizer changes or joins to
 
 
 def as_tokenizer_json(content: bytes, location: str, settings: Mapping[str, Any], *, may_guess: bool = True) -> bytes:
-    """A file of any other kind comes back as it is."""
+    """Converts a tiktoken file or a SentencePiece model. Any other content is returned unchanged."""
     if re.match(rb"[\w+/]+=* \d+\r?\n", content):
         try:
             ranks = {
@@ -202,6 +207,6 @@ def _character_rules(table: bytes, original: Any) -> list[Any]:
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both libraries join whichever neighbours make the token of the best rank, so every way to make one is a merge."""
+    """Derives BPE merges. tiktoken and SentencePiece merge by the result's rank, so each split of a token is one."""
     cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
     return [(left, right) for left, right in cuts if left in ranks and right in ranks]

@@ -1,4 +1,4 @@
-"""Checks on token ids. A device would look up an id outside its table without complaint, so the host must."""
+"""Checks token ids on the host, because a device looks up an id outside the embedding without any error."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def in_vocabulary(ids: NDArray[Any], vocab_size: int) -> bool:
 
 
 def check_ids(ids: NDArray[Any], vocab_size: int, location: str, offset: int) -> None:
-    """`ids` lie in the file at `location`, from token `offset` on."""
+    """Raises if an id is outside the vocabulary. The error names the file at `location` and the id's offset in it."""
     if not in_vocabulary(ids, vocab_size):
         place = int(np.argmax((ids < 0) | (ids >= vocab_size)))
         raise InputError(

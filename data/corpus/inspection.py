@@ -18,7 +18,7 @@ from longstride.data.corpus.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 SURVEY_TOKENS = 2**27
-"""Unless all is asked for, lengths are measured on the documents in about this many tokens."""
+"""Without `--verify`, document lengths are measured on about this many tokens."""
 _DOCUMENTS_LOOKED_AT = 32
 _SAMPLE_TOKENS = 48
 
@@ -28,7 +28,7 @@ class _Survey:
     lengths: Counter[int] = field(default_factory=Counter)
     first_documents: list[tuple[int, int]] = field(default_factory=list)
     tokens: int = 0
-    """Up to the end of the last document measured."""
+    """The number of tokens up to the end of the last document that was measured."""
     whole: bool = True
 
 
@@ -50,7 +50,7 @@ def describe(reader: SourceReader, *, samples: int, whole: bool) -> dict[str, An
 
 
 def summary(source: Source) -> dict[str, Any]:
-    """What is known without reading any more."""
+    """The facts about a source that need no further reads."""
     return {
         "format": source.format,
         "dtype": source.dtype,
@@ -66,7 +66,7 @@ def summary(source: Source) -> dict[str, Any]:
 
 
 def available_tokenizer(source: Source | Catalog) -> Tokenizer | None:
-    """Ids can be shown without their text, so a tokenizer that will not load is only a warning."""
+    """Loads the tokenizer, or warns and returns None, since ids can be shown without their text."""
     try:
         return source.load_tokenizer()
     except InputError as error:

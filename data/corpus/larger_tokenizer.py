@@ -1,4 +1,4 @@
-"""A tokenizer that keeps every id of an earlier one, and has more tokens after them."""
+"""Supports vocabulary extension: a tokenizer that keeps every id of an earlier one and adds tokens after them."""
 
 from longstride.data.corpus.tokenizer import (
     HuggingFaceTokenizer,

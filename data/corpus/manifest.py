@@ -1,4 +1,4 @@
-"""The manifest beside our own shards: their tokenizer, sizes and checksums. It is written last."""
+"""Reads and writes a corpus's manifest.json, which is written last and records the tokenizer, sizes and checksums."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ _CHUNK_TOKENS = 1 << 22
 @dataclass(frozen=True)
 class ShardRecord:
     name: str
-    """Of the `.bin`, which lies beside the manifest."""
+    """The name of the `.bin` file, which lies beside the manifest."""
     dtype: str
     tokens: int
     documents: int
@@ -37,7 +37,7 @@ class ShardRecord:
     eos_id: int | None
     """The id that ends every document and occurs nowhere else, if there is one. Readers then need no index."""
     mask_sha256: str | None = None
-    """Of its loss mask. The manifest has this key only for a shard that has one."""
+    """The SHA-256 of the loss mask. The manifest has this key only for a shard with a mask."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Manifest:
 
     @property
     def row_length(self) -> int:
-        """Of best-fit packing, or 0."""
+        """The row length of best-fit packing, or 0 if the corpus is not packed."""
         match self.details:
             case {"settings": {"shards": {"row_length": int(length)}}} if length > 0:
                 return length
@@ -68,7 +68,7 @@ _MANIFEST = TypeAdapter(Manifest)
 
 
 def mark_unfinished(folder: Path) -> None:
-    """Until its manifest is written, nothing will read this folder as a corpus."""
+    """Marks the folder so that nothing reads it as a corpus until its manifest is written."""
     folder.mkdir(parents=True, exist_ok=True)
     durable.write_bytes(folder / UNFINISHED_FILE, b"This corpus is still being written, or its writer was stopped.\n")
 
@@ -124,7 +124,7 @@ def write_manifest(
 
 
 def parse_manifest(content: bytes, folder: str) -> Manifest | None:
-    """None if it is another tool's file of the same name."""
+    """Parses a manifest.json. Returns None if it is another tool's file of the same name."""
     where = f"{folder}/{MANIFEST_FILE}"
     try:
         values = json.loads(content)
@@ -154,7 +154,7 @@ def parse_redaction(content: bytes, where: str) -> Redaction:
 
 
 def shard_records(manifests: dict[str, Manifest]) -> dict[str, ShardRecord]:
-    """From manifests by folder to their records by relative path."""
+    """Returns the shard records of several folders' manifests, by relative path."""
     return {posixpath.join(folder, s.name): s for folder, manifest in manifests.items() for s in manifest.shards}
 
 
@@ -166,7 +166,7 @@ def write_corpus(
     dtype: str | None = None,
     shard_tokens: int = 2**30,
 ) -> Path:
-    """Write documents, each a sequence of ids with its separator, or a text, as a finished corpus in a new folder."""
+    """Writes a finished corpus into a new folder. Each document is a text, or token ids with their separator."""
     folder = Path(folder)
     if any(folder.glob("*.bin")):
         raise InputError(f"{folder} already holds shards. Write a corpus into a folder of its own.")

@@ -87,7 +87,7 @@ def open_source(
 
 
 def _read_manifests(listing: Listing) -> dict[str, Manifest]:
-    """By folder."""
+    """Returns the source's manifests, by folder."""
     store, manifests = listing.store, {}
     folders = {posixpath.dirname(name) for name in listing.shards}
     for name, entry in listing.entries.items():
@@ -191,7 +191,7 @@ def _separator(config: SourceConfig, known_eos: int | None, known_bos: int | Non
 def _tokenizer(
     name: str, declared: Tokenizer | None, manifests: dict[str, Manifest], probed: Sequence[_Probed]
 ) -> TokenizerRecord | None:
-    """A declared tokenizer replaces a bare name, but must agree with one that the corpus holds."""
+    """The config's tokenizer overrides one that the files only name, but must match one that the corpus holds."""
     records = [manifest.tokenizer for manifest in manifests.values() if manifest.tokenizer]
     if declared:
         records.append(declared.record)

@@ -20,7 +20,7 @@ Table = tuple[Folder, str]
 
 
 def hidden_name(name: str) -> str:
-    """What `data redact` leaves of an id or a URL. Whoever knows the name can still look it up."""
+    """The hash that `data redact` puts in place of an id or a URL. Anyone who knows the name can still look it up."""
     return HIDDEN + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -45,7 +45,7 @@ def open_provenance(source: Source, number: int) -> AbstractContextManager[Any]:
 
 @contextmanager
 def open_table(folder: Folder, name: str, rows: int | None = None) -> Iterator[Any]:
-    """Yields None if there is no such file."""
+    """Opens a Parquet table and checks its version. Yields None if the file does not exist."""
     if not folder.has(name):
         yield None
         return

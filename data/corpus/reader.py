@@ -41,7 +41,7 @@ class SourceReader:
         self.changes = ChangeDetector(source, self.store)
 
     def pieces(self, start: int, count: int) -> list[tuple[int, int, int]]:
-        """A run of tokens, cut at the ends of shards: each piece's shard number, offset and length."""
+        """Splits a range of tokens at the ends of shards. Returns each piece's shard number, offset and length."""
         starts, stop, pieces = self.source.starts, start + count, []
         if start < 0 or stop > starts[-1]:
             raise IndexError(f"source {self.source.name} has no tokens {start:,} to {stop:,}")
@@ -92,7 +92,7 @@ class SourceReader:
             np.equal(tokens[:-1] if separator.kind == "eos" else tokens[1:], separator.id, out=starts[1:])
 
     def document_ends(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """In chunks, each with the number of tokens that has been covered."""
+        """Yields the end of every document, in chunks. Each chunk comes with the number of tokens scanned so far."""
         source, separator = self.source, self.source.separator
         if source.boundaries == "index":
             for number, first in enumerate(source.starts[:-1]):
@@ -105,7 +105,7 @@ class SourceReader:
             yield source.tokens, np.array([source.tokens])
 
     def files_of(self, number: int, boundaries: bool) -> list[str]:
-        """What `fill` reads of a shard."""
+        """The names of the files that `fill` reads for a shard."""
         name, indexed = self.source.shards[number].name, boundaries and self.source.boundaries and not self._scans
         return [name, formats()[self.source.format].index_of(name)] if indexed else [name]
 
@@ -150,7 +150,7 @@ class RowReader:
     def with_scoring(
         self, windows: Windows, places: Sequence[Place], ruled: Collection[str], mask_loss: bool
     ) -> Windows:
-        """Say which tokens are scored, by the loss rules of the sources that are named in `ruled`."""
+        """Adds the loss mask to the windows, applying the loss rules of the sources named in `ruled`."""
         if not ruled:
             return windows
         scored = ~windows.starts if mask_loss and windows.starts is not None else np.ones(windows.tokens.shape, bool)
@@ -180,7 +180,7 @@ class RowReader:
     def _unchanged(
         self, places: Sequence[Place], length: int, names: Callable[[SourceReader, int], list[str]]
     ) -> Iterator[None]:
-        """Raise unless the files that the block reads are still those of the catalog when it ends."""
+        """After the block, raises if any file that it read no longer matches the catalog."""
         shards = {
             (self._readers[name], at[0]) for name, start in places for at in self._readers[name].pieces(start, length)
         }
@@ -190,7 +190,7 @@ class RowReader:
                 detector.check(shard, name)
         try:
             yield
-        except InputError:  # What looks like damage may be the change.
+        except InputError:  # A file that seems damaged may have been changed, which is the better message.
             self._each(lambda file: ChangeDetector.check(*file), files)
             raise
         self._each(lambda file: ChangeDetector.check(*file), files)
@@ -200,7 +200,7 @@ class RowReader:
 
 
 def _common_type(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
-    """The narrowest that keeps every valid id, and turns no invalid one into a valid one."""
+    """The narrowest integer type that holds every valid id, and does not wrap an invalid id into a valid one."""
     if len(set(dtypes)) == 1:
         return dtypes[0]
     return np.dtype(np.int64 if any(dtype.itemsize == 8 for dtype in dtypes) else np.int32)

@@ -24,7 +24,7 @@ _DOCUMENT_CHARACTERS = 400
 
 
 def corpus_folder(name: str) -> Path:
-    """Where `builtin:NAME` is, after building it if this is its first use."""
+    """Returns the folder of `builtin:NAME`, and builds it on first use."""
     name = name.removeprefix(SCHEME)
     domain = name.removesuffix(_HELD_OUT)
     if domain not in _DOMAINS:
@@ -43,7 +43,7 @@ def corpus_folder(name: str) -> Path:
 
 
 def unigram_entropy(*names: str) -> float:
-    """In nats: the loss of a model that knows only how often each token occurs in these parts of the corpus."""
+    """The loss, in nats, of a model that knows only how often each token occurs in these sample corpora."""
     shards = [shard for name in names or _DOMAINS for shard in corpus_folder(name).glob("*.bin")]
     counts = np.bincount(np.concatenate([np.fromfile(shard, np.uint16) for shard in shards]))
     shares = counts[counts > 0] / counts.sum()
@@ -51,7 +51,7 @@ def unigram_entropy(*names: str) -> float:
 
 
 def _build(folder: Path, texts: Callable[[], Iterator[str]], *, held_out: bool) -> None:
-    """Processes that race each build a copy aside, and the first to finish renames it into place."""
+    """Builds in a temporary folder and renames it into place, so that processes can safely race."""
     documents = list(dict.fromkeys(document for text in texts() for document in _split(text)))
     if len(documents) < _HOLD_OUT_EVERY:
         raise InputError("This Python was installed without its library's source, which the sample corpus is made of.")

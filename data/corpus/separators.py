@@ -1,4 +1,7 @@
-"""Finds out, from a source's first documents, how they start and end, and holds that against its tokenizer."""
+"""Infers a source's BOS and EOS from its first documents, and checks them against its tokenizer.
+
+If no tokenizer names them, a BOS or EOS is an id that stands at every one of those boundaries and nowhere else.
+"""
 
 import logging
 from contextlib import closing
@@ -23,9 +26,9 @@ _ENOUGH_DOCUMENTS = 8
 
 
 def with_separators(source: Source, declared: Tokenizer | None, patience: float) -> Source:
-    """The source, with the id that starts its documents, and whether that id is all that stands between two."""
+    """Returns the source with its BOS and EOS, and with whether BOS is the only separator between documents."""
     ids, starts = _first_documents(source, SAMPLE_TOKENS, patience)
-    if declared or len(set(ids[starts].tolist())) < 2:  # Otherwise the glance has shown that there is no BOS.
+    if declared or len(set(ids[starts].tolist())) < 2:  # Otherwise the short read has shown that there is no BOS.
         ids, starts = _first_documents(source, _CLOSE_LOOK, patience)
     record, separator = source.tokenizer, source.separator
     if declared and separator:
@@ -62,7 +65,7 @@ def with_separators(source: Source, declared: Tokenizer | None, patience: float)
 
 
 def _first_documents(source: Source, count: int, patience: float) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """At least `count` of their tokens, and where each but the first starts."""
+    """Returns at least `count` tokens from the source's start, and where each document after the first begins."""
     with closing(Files(patience=patience)) as files:
         reader = SourceReader(source, files)
         while True:
@@ -75,13 +78,13 @@ def _first_documents(source: Source, count: int, patience: float) -> tuple[NDArr
 
 
 def _in_text(ids: NDArray[Any], starts: NDArray[np.intp], *special: int | None) -> list[int]:
-    """Those of the special ids that stand elsewhere than at the start of a document."""
+    """Returns the special ids that also occur inside a document."""
     inside = np.delete(ids, [0, *starts])
     return [each for each in dict.fromkeys(special) if each is not None and each in inside]
 
 
 def _only_at(ids: NDArray[Any], places: NDArray[np.intp], inwards: int) -> int | None:
-    """The id that stands at all these places and nowhere else, in documents that differ next to it."""
+    """Returns the id that occurs at all of `places` and nowhere else, provided that its neighbours vary."""
     if len(set(ids.take(places + inwards, mode="clip").tolist())) < 2:
         return None
     found = np.flatnonzero(ids[1:-1] == ids[places[0]]) + 1
@@ -89,7 +92,7 @@ def _only_at(ids: NDArray[Any], places: NDArray[np.intp], inwards: int) -> int |
 
 
 def _check_separator(source: Source, tokenizer: Tokenizer, ids: NDArray[Any]) -> None:
-    """A chat model's EOS need not be what separates its documents, so a token of a usual name is taken too."""
+    """Checks the separator against the tokenizer. A usual name passes too: a chat model's EOS may be another token."""
     assert source.separator
     stated, first = source.separator.id, source.separator.kind == "bos"
     own = tokenizer.bos_id if first and tokenizer.bos_id is not None else tokenizer.eos_id

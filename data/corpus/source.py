@@ -1,4 +1,4 @@
-"""A source as it was found and checked: all that another process needs to read it without listing anything."""
+"""A source that has been opened and checked. It holds all that another process needs to read it without a listing."""
 
 import functools
 import hashlib
@@ -24,14 +24,14 @@ class Separator:
 
 @dataclass(frozen=True)
 class LossRule:
-    """How a source's labels are scored, where that is not simply all but the first token of each document."""
+    """How a source's loss differs from the default, which scores every token but the first of each document."""
 
     stop_id: int | None
-    """The separator that comes first, and is scored as the label of the last token before it."""
+    """The BOS, if it is the only separator. Predicting it is scored, so that the model learns to stop."""
     masks: str | None
-    """A hash of its loss masks' samples."""
+    """A hash of samples from the source's loss masks."""
     first_step: int = field(default=1, compare=False)
-    """Later for a run that began without this rule."""
+    """The first step at which the rule applies. It is above 1 if the run began without the rule."""
 
     def __str__(self) -> str:
         scored = f"the separator {self.stop_id} scored" * (self.stop_id is not None)
@@ -40,7 +40,7 @@ class LossRule:
 
 @dataclass(frozen=True)
 class Source:
-    """Its shards laid end to end make one run of tokens. Empty shards are left out."""
+    """A dataset, read as one sequence of tokens: its shards laid end to end. Empty shards are left out."""
 
     name: str
     root: str
@@ -51,24 +51,24 @@ class Source:
     boundaries: Literal["index", "separator"] | None
     separator: Separator | None
     indexed_by_separator: bool
-    """The manifest vouches that the separator marks just what the index does, so the index need not be read."""
+    """The manifest records that the separator marks the same boundaries as the index, so the index is not read."""
     tokenizer: TokenizerRecord | None
     builtin: str | None = None
-    """Its name in the sample corpus, which each host builds for itself."""
+    """The source's `builtin:` name, if it is a sample corpus. Each host builds its own copy."""
     bos_id: int | None = None
     """The id that its documents start with, if there is one."""
     eos_id: int | None = None
     ends_at_bos: bool = False
     """Only the next document's BOS shows that a document has ended."""
     in_text: tuple[int, ...] | None = None
-    """Its tokenizer's BOS or EOS, where they stand within documents, as those that mark a chat's turns do."""
+    """The BOS or EOS ids that also occur inside documents, for example to mark a chat's turns."""
     row_length: int | None = None
-    """The rows that it was packed into. An EOS that follows an EOS is then padding."""
+    """The row length, if the source was packed by best fit. An EOS that follows an EOS is then padding."""
     chat: Chat | None = None
     doubts: tuple[str, ...] = ()
-    """Signs that it is not the text that was meant. They keep a run from adding it unasked."""
+    """Warnings that the source may be misconfigured. A run adds such a source only with `--accept-changes`."""
     listed: int = field(default=0, compare=False)
-    """When its files were listed, in nanoseconds since the epoch, if that may be long before they are read."""
+    """When the files were listed, in nanoseconds since the epoch. It is set if they may be read much later."""
 
     @functools.cached_property
     def loss_rule(self) -> LossRule | None:
@@ -101,7 +101,7 @@ class Source:
 
     @functools.cached_property
     def stamp(self) -> str:
-        """Changes when any of its files is written again, or is read another way."""
+        """A hash that changes when any of the source's files is rewritten, or is interpreted differently."""
         described = (self.dtype, self.boundary_rule, [(s.tokens, s.sample, s.sha256, s.stamp) for s in self.shards])
         return hashlib.sha256(
             repr((*described, self.eos_id, self.loss_rule) if self.loss_rule else described).encode()
@@ -116,5 +116,5 @@ class Source:
         return number, token - self.starts[number]
 
     def load_tokenizer(self) -> Tokenizer | None:
-        """None unless the corpus holds one, or one was declared."""
+        """Loads the tokenizer that the corpus holds or the config declares, or returns None."""
         return self.tokenizer.load(self.storage_options) if self.tokenizer and self.tokenizer.location else None

@@ -1,4 +1,4 @@
-"""Sets of documents, each given by its first token and the token after its last, and a search for those in a row."""
+"""Sets of documents as spans of tokens, [start, stop), and a fast search for the spans that overlap a row."""
 
 import base64
 import zlib
@@ -15,20 +15,20 @@ Spans = NDArray[np.int64]
 
 
 def joined(parts: Iterable[Spans]) -> Spans:
-    """Sorted, and without those that are empty or repeated."""
+    """Returns the union of several sets, sorted and without empty or repeated spans."""
     spans = np.concatenate([np.zeros((0, 2), np.int64), *parts])
     spans = spans[np.lexsort(spans.T[::-1])]
     return spans[np.diff(spans, axis=0, prepend=-1).any(axis=1) & (spans[:, 0] < spans[:, 1])]
 
 
 def without(spans: Spans, others: Spans) -> Spans:
-    """Those that do not lie within one of the others."""
+    """Returns the spans that do not lie within any of `others`."""
     reach = np.maximum.accumulate(np.append(-1, others[:, 1]))
     return spans[reach[np.searchsorted(others[:, 0], spans[:, 0], side="right")] < spans[:, 1]]
 
 
 def to_text(spans: Spans) -> str:
-    """For JSON, at about five characters a document: the gaps and lengths, sorted by byte and compressed."""
+    """Encodes spans compactly for JSON: their gaps and lengths, split into byte planes and compressed."""
     planes = np.diff(spans.ravel(), prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
     return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
@@ -44,7 +44,7 @@ def from_text(text: str) -> Spans:
 
 
 class SpanFinder:
-    """Is given, for each source, sets of spans with the first step at which each set counts."""
+    """Finds the spans in a batch. For each source it takes sets of spans, each with the step from which it applies."""
 
     def __init__(self, sets: Mapping[str, Sequence[tuple[int, Spans]]]) -> None:
         self._tables = {name: _table(some) for name, some in sets.items() if any(len(spans) for _, spans in some)}
@@ -53,7 +53,7 @@ class SpanFinder:
         return bool(self._tables)
 
     def within(self, places: Iterable[tuple[str, int]], length: int, step: int) -> Iterator[tuple[int, int, int]]:
-        """Each row that overlaps a span, with the first column of the overlap and the one after its last."""
+        """Yields (row, first column, stop column) for each overlap of a row with a span."""
         for row, (name, first) in enumerate(places):
             if table := self._tables.get(name):
                 last_end, shift, buckets, reach, entries = table
@@ -68,8 +68,8 @@ class SpanFinder:
 
 
 def _table(sets: Sequence[tuple[int, Spans]]) -> tuple[int, int, memoryview, memoryview, memoryview]:
-    """The spans with their steps, in order, and how far they have reached at each. A source is cut into about as many
-    buckets as it has spans, so that a search has a few entries to look at however long the list is."""
+    """Builds the search index: the sorted spans with their steps, and the furthest end so far at each. The source is
+    cut into about as many buckets as it has spans, so a search looks at few entries however long the list is."""
     entries = np.concatenate([np.column_stack([spans, np.full(len(spans), step)]) for step, spans in sets])
     entries = entries[np.argsort(entries[:, 0], kind="stable")]
     reach = np.maximum.accumulate(entries[:, 1])

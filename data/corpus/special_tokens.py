@@ -22,7 +22,7 @@ def listed_ids(value: Any) -> list[int]:
 def choose_eos(
     own: int | None, settings: Mapping[str, Any], configs: Sequence[Mapping[str, Any]], special: Mapping[int, str]
 ) -> int | None:
-    """`own` is the tokenizer's, and `configs` are the model's config.json and generation_config.json.
+    """Chooses the EOS from `own`, which is the tokenizer's, and the model's config.json and generation_config.json.
 
     Either side can be wrong. Base models ship with a chat's end of turn as the tokenizer's EOS, and a config.json may
     keep its class's default id, which in another vocabulary is an ordinary token or has another role.

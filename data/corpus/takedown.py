@@ -24,10 +24,10 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 class Found(NamedTuple):
     spans: list[Spans]
-    """For each source that was searched."""
+    """The spans of the listed documents, for each source that was searched."""
     unmatched: list[str]
     hashes: set[str]
-    """Of the texts, where there is provenance."""
+    """The SHA-256s of the listed documents' texts, if the sources have provenance."""
 
 
 def read_list(path: str) -> bytes:
@@ -42,7 +42,7 @@ def read_list(path: str) -> bytes:
 
 
 def entries_in(content: bytes | Iterable[str], where: str) -> list[str]:
-    """One id, URL, SHA-256 or number a line. A line that starts with # is a comment."""
+    """Parses a list with one id, URL, SHA-256 or number on each line. A line that starts with # is a comment."""
     if isinstance(content, bytes):
         codec = json.detect_encoding(content)
         content = io.StringIO(content.decode(codec, "surrogateescape" if "8" in codec else "replace"), newline=None)
@@ -57,7 +57,7 @@ def canonical(name: str) -> str:
 
 
 def find_documents(sources: Sequence[Source], entries: list[str], where: str) -> Found:
-    """By name in sources with provenance, where every copy of a listed text is found too. Otherwise by number."""
+    """Finds the listed documents and their exact copies through provenance, or by number if there is none."""
     if not entries:
         return Found([joined([]) for _ in sources], [], set())
     described = sum(map(provenance.shards_with_provenance, sources))

@@ -42,7 +42,7 @@ _FILE_SUFFIXES = (".json", ".model", ".tiktoken")
 
 @dataclass(frozen=True)
 class TokenizerRecord:
-    """What a corpus says of its tokenizer. Some formats give only a name."""
+    """What a corpus records about its tokenizer. Some formats record only a name."""
 
     name: str
     identity: str | None = None
@@ -84,9 +84,9 @@ class Tokenizer(ABC):
     eos_id: int | None
     bos_id: int | None
     file_content: bytes | None = None
-    """Its tokenizer.json."""
+    """The content of its tokenizer.json."""
     wants_bos = False
-    """It comes from a model whose documents start with BOS."""
+    """Whether the tokenizer comes from a model whose documents start with BOS."""
 
     @abstractmethod
     def encode(self, text: str) -> NDArray[Any]:
@@ -94,7 +94,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelt out."""
+        """Returns the text of the ids, including special tokens."""
 
     @abstractmethod
     def byte_lengths(self) -> NDArray[np.int32]:
@@ -105,7 +105,7 @@ class Tokenizer(ABC):
 
     @property
     def needed_vocab_size(self) -> int:
-        """Without special tokens at the end that no document holds. Gemma 3 has one beyond its embedding."""
+        """The vocabulary size without trailing special tokens that no document holds. Gemma 3's embedding lacks one."""
         return self.vocab_size
 
     @property
@@ -176,7 +176,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return str(self.backend.decode(known, skip_special_tokens=False))
 
     def token(self, token_id: int) -> str:
-        """As the vocabulary spells it. The library's `id_to_token` gives a special token as it is once normalized."""
+        """Returns the token as the vocabulary spells it. The library's `id_to_token` normalizes special tokens."""
         return next((token for token, found in self.vocabulary.items() if found == token_id), "")
 
     @property
@@ -232,9 +232,9 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
 def read_tokenizer(
     name: str, path: Path, find: Callable[[str], Path | None], *, of_a_model: bool = False
 ) -> HuggingFaceTokenizer:
-    """The tokenizer in a file, with what the files that `find` gives say of it. None of them can name another file.
+    """Loads the tokenizer at `path`. `find` locates its side files, none of which can make it open another file.
 
-    `of_a_model` means that weights depend on it, so it gets the tokens that transformers adds, and nothing is guessed.
+    Set `of_a_model` if weights depend on it. It then gets the tokens that transformers adds, and nothing is guessed.
     """
 
     def described(file: str) -> dict[str, Any]:
@@ -301,18 +301,18 @@ def _tiktoken_ranks(name: str) -> dict[bytes, int]:
 
 
 def templated(backend: Any) -> Any:
-    """A text of one token, with what a tokenizer.json's template puts round it."""
+    """Encodes a one-token text with the post-processor of a tokenizer.json, to show which tokens that adds."""
     tokenizers = import_extra("tokenizers", "hf")
     return backend.post_process(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).encode("a"))
 
 
 def bytes_vocabulary(with_bos: bool) -> dict[str, int]:
-    """Of `bytes`, as a tokenizer.json spells it."""
+    """The vocabulary of `bytes`, as a tokenizer.json spells it."""
     return {token: number for number, token in enumerate([*byte_spellings(), "<eos>", *["<bos>"] * with_bos])}
 
 
 def canonical_identity(identity: str) -> str:
-    """`bytes` is still `bytes` after it has been exported."""
+    """Maps the identity of an exported `bytes` tokenizer back to `bytes`."""
     return BYTES if identity in (identity_of(bytes_vocabulary(with_bos)) for with_bos in (False, True)) else identity
 
 

@@ -1,4 +1,4 @@
-"""Reads every byte of a source: against its manifest's checksums, its vocabulary, and its own index."""
+"""`data inspect --verify`: reads a whole source, and checks its checksums, its token ids and its index."""
 
 import hashlib
 import posixpath
@@ -22,7 +22,7 @@ _THREADS = 8
 class Verification(NamedTuple):
     problems: list[str]
     checksummed: int
-    """Shards that a manifest has a checksum of."""
+    """The number of shards that have a checksum in a manifest."""
     largest_id: int
 
 
@@ -73,7 +73,7 @@ def _verify_shard(reader: SourceReader, number: int, record: ShardRecord | None,
 
 
 def file_sha256(store: ShardStore, name: str, start: int = 0, size: int | None = None) -> str:
-    """Of the whole file, or of `size` bytes from `start`."""
+    """The SHA-256 of the whole file, or of `size` bytes from `start`."""
     if size is None:
         size = entry.size if (entry := store.entry(name)) else 0
     digest = hashlib.sha256()

@@ -32,13 +32,13 @@ class Column:
 
 
 class Columns:
-    """A mapped file is bisected. Any other is read in small pages, of which the latest are kept."""
+    """Searches columns. A memory-mapped file is bisected; any other is read in small pages, which are cached."""
 
     def __init__(self) -> None:
         self._page = functools.lru_cache(maxsize=_PAGES_KEPT)(_read_page)
 
     def between(self, column: Column, low: int, high: int) -> tuple[int, list[int]]:
-        """The values in [low, high), and the place of the first."""
+        """Returns the index of the first value in [low, high), and all such values."""
         entries = (
             column.store.mapped_integers(column.name, column.offset, column.length) if column.code == "q" else None
         )
@@ -55,7 +55,7 @@ class Columns:
         return first, values
 
     def _search(self, column: Column, value: int) -> int:
-        """Interpolation takes about three reads among a million documents. Bisection bounds the worst case."""
+        """Finds the first entry that is at least `value`, by interpolation search. Bisection bounds the worst case."""
         low, high = 0, -(-column.length // _PAGE)
         low_value, high_value = 0, column.top
         probes = itertools.count()

@@ -31,7 +31,7 @@ def probe(file: Candidate) -> Layout | None:
 
 
 def check_indexes(files: Sequence[Candidate]) -> None:
-    """datatrove writes a shard's index last, so one without it among others with theirs may be cut short."""
+    """Refuses a source in which only some shards have an index. datatrove writes it last, so they may be cut short."""
     shards = [file for file in files if file.name.endswith(".ds") and file.size and file.config.boundaries == "auto"]
     bare = [file.where for file in shards if not file.beside(".ds.index")]
     if 0 < len(bare) < len(shards):

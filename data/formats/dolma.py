@@ -17,13 +17,13 @@ from longstride.data.formats.raw import bare_layout, unknown_width
 from longstride.data.formats.shard import Candidate, Format, Index, Layout, check_size, damaged
 
 MAX_SIDECAR_BYTES = 128 * 10**6
-"""Of all a source's sidecars. They cannot be searched in place, so their boundaries are held in memory."""
+"""The limit on a source's sidecars in total. They cannot be searched in place, so they are loaded into memory."""
 _MAX_LINE = 1 << 17
 _TYPES = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}
 
 
 def probe(file: Candidate) -> Layout | None:
-    """A writer that was killed leaves zeros after its last document. They are no part of the shard."""
+    """Recognizes a Dolma shard. Zeros after the last document, which a killed writer leaves, are ignored."""
     if not (index := file.beside(".csv.gz")):
         return None
     store, name, size = file.store, file.name, file.size

@@ -1,4 +1,8 @@
-"""From a source's `path` to its token files and the files beside them."""
+"""Resolves a source's `path` to its token files and the files beside them.
+
+Hidden files, dataset cards and other trainers' index caches are ignored. An array with no index and a name like
+`labels` or `attention_mask` is ignored with a warning, if it lies beside `input_ids` or does not look like tokens.
+"""
 
 import logging
 import os
@@ -32,7 +36,7 @@ _CACHE = re.compile(
     r"(cache/.*|[_-](doc|document|sample|shuffle|dataset)_|global_|\.)(idx|index|indices)\.npy$"
     r"|_indexmap_[^/]*\.npy$|(^|/)__MACOSX/"
 )
-"""The tables of sample order that Megatron, GPT-NeoX, NeMo and OLMo leave beside a corpus."""
+"""The cached sample orders that Megatron, GPT-NeoX, NeMo and OLMo leave beside a corpus."""
 _OTHER_ARRAY = re.compile(
     r"(^|[/_.-])(attention_mask|(position|segment|doc)_ids|labels|offsets|lengths|lens|sizes|indices|index|idx)"
     r"([_.-](part_)?\d+)?\.\w+$"
@@ -48,7 +52,7 @@ class Listing:
     shards: list[str]
     """The token files, in the order of the bytes of their relative paths."""
     entries: Mapping[str, Entry]
-    """Those and their neighbours."""
+    """The token files and the files beside them."""
     whole_folders: bool
     masks: Mapping[str, str] = field(default_factory=dict)
     """The loss mask of each token file that has one."""
@@ -56,7 +60,7 @@ class Listing:
 
 
 def list_source(path: str, files: Files, config: SourceConfig) -> Listing:
-    """A path that exists is taken as it is spelt, whatever characters it has."""
+    """Lists a source. A path that exists is taken literally, even if it contains glob characters."""
     options, (parent, name) = config.storage_options, split_location(path.rstrip("/"))
     listing = None
     if (entry := (store := files.store(path, options)).entry("")) and entry.is_folder:
@@ -123,7 +127,7 @@ def _without_companions(listing: Listing, config: SourceConfig) -> Listing:
 
 
 def _may_be_tokens(file: Candidate) -> bool:
-    """Positions and segments mostly rise by 0 or 1, and an order of samples repeats no value."""
+    """Whether values look like tokens. Positions and segment ids rise by 0 or 1, and sample orders never repeat."""
     try:
         refuse_other_values(spans := sample_spans(file.store, file.name, probe(file)[1]), file.where, None)
     except InputError:

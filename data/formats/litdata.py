@@ -59,7 +59,7 @@ def _described(file: Candidate) -> tuple[dict[str, Any], dict[str, dict[str, Any
 
 @functools.lru_cache(maxsize=16)
 def _read_index(store: ShardStore, name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Its settings, and its chunks by name. Other tools have files of the same name."""
+    """Returns the settings and the chunks in an index.json. Both are empty if it is another tool's file."""
     try:
         index = json.loads(store.read_all(name) or b"")
         return dict(index["config"]), {str(chunk["filename"]): chunk for chunk in index["chunks"]}

@@ -18,7 +18,7 @@ _TOKENS = re.compile(r"input_ids|token_ids|tokens")
 
 
 def mask_names(shard: str) -> Iterator[str]:
-    """Where a shard's mask may be."""
+    """Yields the file names that a shard's loss mask may have."""
     (folder, base), (stem, suffix) = posixpath.split(shard), posixpath.splitext(shard)
     yield shard + SUFFIX
     for word in MASK_WORDS:

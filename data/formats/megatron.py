@@ -26,7 +26,7 @@ HEADER = struct.Struct("<9sQBQQ")
 """Magic, version, type code, sequences, documents + 1."""
 TYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
 _FORK_CODES = (9, 10)
-"""Those of fairseq, PaddleNLP and MiniLLM. Megatron itself cannot read them, so they are never written."""
+"""Type codes of fairseq, PaddleNLP and MiniLLM. Megatron itself cannot read them, so they are never written."""
 _FLOAT_CODES = (6, 7)
 
 
@@ -122,7 +122,7 @@ def dtype_for(vocab_size: int) -> str:
 
 
 class ShardWriter:
-    """Streams documents into one shard, in bounded memory. The pair appears, whole, when the writer is closed."""
+    """Streams documents into one shard, in bounded memory. The .bin and .idx appear, complete, on `close`."""
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
         self.prefix, self.dtype = Path(prefix), np.dtype(dtype)
@@ -134,12 +134,12 @@ class ShardWriter:
         self._lengths = tempfile.TemporaryFile(dir=self.prefix.parent)  # noqa: SIM115
 
     def add(self, tokens: ArrayLike) -> None:
-        """One document, with its separator if it is to have one."""
+        """Adds one document. No separator is added to it."""
         array = np.asarray(tokens)
         self.add_many(array, [array.size])
 
     def add_many(self, tokens: ArrayLike, lengths: ArrayLike) -> None:
-        """Documents laid end to end, and the length of each."""
+        """Adds several documents, given their concatenated tokens and their lengths."""
         ids, sizes = np.asarray(tokens), np.asarray(lengths, np.int64)
         if sizes.sum() != ids.size or (sizes < 0).any() or (sizes >= 2**31).any():
             raise InputError(f"{self.prefix}: lengths must each be below 2^31 and add up to the {ids.size:,} tokens.")

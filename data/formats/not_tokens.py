@@ -1,4 +1,5 @@
-"""Tells what a file is when it is not a run of tokens: by its name, its first bytes, or the look of its values."""
+"""Recognizes files that are not token shards, by name, first bytes or values, so that an error can say what they
+are."""
 
 import re
 from collections.abc import Mapping
@@ -55,7 +56,7 @@ def refuse_other_formats(file: Candidate) -> None:
 
 
 def refuse_headers(file: Candidate, width: int) -> None:
-    """For a file that is declared to hold nothing but tokens."""
+    """Refuses a raw shard that is text, or starts with offsets or a token count. Other headers go unnoticed."""
     words = np.frombuffer(file.head[:32].ljust(32, b"\0"), "<u4").tolist()
     if width > 1 and not _CONTROL_BYTES.search(file.head) and len(set(file.head)) > 8:
         raise InputError(f"{file.where} is {_TEXT}")
@@ -106,7 +107,7 @@ def refuse_other_values(spans: Mapping[int, NDArray[Any]], where: str, vocab_siz
 
 
 def _are_offsets(values: list[int], ids: NDArray[Any], width: int) -> bool:
-    """Ids that count up, as in a made-up corpus, rise too, in any width that they are seen in."""
+    """Whether values rise like offsets. Consecutive ids, as in a synthetic corpus, rise too and do not count."""
     if values != sorted(values) or (width > ids.itemsize and (ids[1:] > ids[:-1]).all()):
         return False
     return sum(after - before >= 4 for before, after in pairwise(values)) >= len(values) // 3

@@ -11,7 +11,7 @@ FORMATS = Registry("format", {module.FORMAT.name: module.FORMAT for module in _B
 
 
 def formats() -> dict[str, Format]:
-    """Those of extensions come first, and so are tried first."""
+    """Returns all formats in the order in which they are tried, with those from extensions first."""
     return FORMATS.all()
 
 

@@ -1,4 +1,4 @@
-"""What every format is reduced to: a run of tokens in a file, and perhaps an index of its documents."""
+"""The interface of a shard format: a sequence of tokens in a file, and optionally an index of its documents."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ from longstride.data.config import SourceConfig
 from longstride.data.formats.columns import Columns
 
 SAMPLE_TOKENS = 256
-"""Read at the start, the middle and the end of each shard."""
+"""How many tokens are sampled at the start, the middle and the end of each shard."""
 REDACTED_SUFFIX = ".redacted.json"
 
 
@@ -30,17 +30,17 @@ class Layout(NamedTuple):
     offset: int = 0
     """Bytes before the first token."""
     documents: int | None = None
-    """Given only by a format that has an `Index`."""
+    """The number of documents. Only a format with an `Index` gives it."""
     sequences: int | None = None
     tokenizer: str | None = None
     bos_id: int | None = None
     bare: bool = False
-    """Nothing in the files says that these are tokens, so their values are looked at."""
+    """No header or index says that these are tokens, so their values are checked for plausibility."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A file that is to be read as tokens, among its neighbours."""
+    """A file that a format is asked to recognize, with the listing of the files beside it."""
 
     store: ShardStore
     name: str
@@ -57,7 +57,7 @@ class Candidate:
 
     @functools.cached_property
     def head(self) -> bytes:
-        """Its first 1,024 bytes, or all of a shorter file."""
+        """The file's first 1,024 bytes, or all of a shorter file."""
         return bytes(self.store.read(self.name, 0, min(self.size, 1024)))
 
     def beside(self, suffix: str) -> str | None:
@@ -78,7 +78,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Redaction:
-    """What `data redact` leaves beside a shard: what it has blanked, and how the shard was known before."""
+    """The record that `data redact` leaves beside a shard: the blanked spans, and checksums from before and after."""
 
     spans: str
     sample: str
@@ -99,13 +99,13 @@ class Shard:
     """Bytes before the first token."""
     tokens: int
     documents: int | None
-    """None without an index."""
+    """The number of documents, or None without an index."""
     sequences: int | None
-    """Megatron's, of which a document may have several."""
+    """The number of Megatron sequences. A document may consist of several."""
     sample: str
     """A hash of the first, middle and last tokens."""
     sha256: str | None
-    """Of the token file, if the manifest has it or the source is small."""
+    """The SHA-256 of the token file, if the manifest has it or the source is small."""
     stamp: str
     """Changes when the file or its index is written again."""
     mask: Mask | None = None
@@ -113,7 +113,7 @@ class Shard:
 
     @property
     def original(self) -> tuple[str, str | None]:
-        """Its `sample` and `sha256` before any redaction. A run knows it by those."""
+        """The shard's `sample` and `sha256` before any redaction, by which a run identifies it."""
         was = self.redaction
         return (was.original_sample, was.original_sha256) if was else (self.sample, self.sha256)
 
@@ -138,15 +138,15 @@ class Index(ABC):
 class Format:
     name: str
     suffix: str
-    """Of its token files. A folder means every file with a registered suffix."""
+    """The suffix of the format's token files. A source's folder is searched for every registered suffix."""
     probe: Callable[[Candidate], Layout | None]
-    """None for a file of another format. One of this format that cannot be read raises InputError."""
+    """Describes a file, or returns None if it has another format. Raises InputError for a damaged one."""
     sidecars: tuple[str, ...] = ()
     """The suffixes of the files that go with a token file."""
     index: type[Index] | None = None
-    """Reads the first of the sidecars, or the token file itself if there are none."""
+    """The class that reads document boundaries, from the first sidecar or else from the token file."""
     check: Callable[[Sequence[Candidate]], None] | None = None
-    """Sees all the files of a source before any is probed."""
+    """An optional check of all of a source's files, which runs before any is probed."""
     descriptions: tuple[str, ...] = ()
     """The names of files that describe a whole folder."""
 

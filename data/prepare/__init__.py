@@ -1,1 +1,1 @@
-"""From raw text to shards with provenance."""
+"""Turns raw text into shards with provenance, and traces and redacts their documents."""

@@ -1,4 +1,4 @@
-"""Orders documents so that none that fits in a row crosses the end of one: best fit, longest first."""
+"""Best-fit decreasing packing: orders documents so that none that fits in a row is split between two rows."""
 
 from bisect import bisect_left, insort
 
@@ -24,7 +24,7 @@ def best_fit(lengths: NDArray[np.int64], row_length: int) -> tuple[NDArray[np.in
         bins[number].append(document)
         if 0 < rest < room:
             insort(rooms, (room - rest, number))
-    for documents in bins:  # The longest starts a row, and so is cut no more often than it must be.
+    for documents in bins:  # The longest goes first, so that it is split as few times as possible.
         documents.sort(key=lambda document: -lengths[document])
     padding = np.zeros(len(lengths), np.int64)
     ends = np.cumsum([len(documents) for documents in bins]) - 1

@@ -1,4 +1,4 @@
-"""Parquet, Arrow (as Hugging Face datasets saves it) and ArrayRecord."""
+"""Reads input in Parquet, Arrow (as Hugging Face datasets saves it) and ArrayRecord."""
 
 import functools
 import shutil
@@ -103,13 +103,13 @@ def _example_type() -> tuple[Any, type[Exception]]:
 
 
 def _numbered(batches: Iterable[Any], names: list[str]) -> Records:
-    """Columns that were not read are there as None, so that a message can list them."""
+    """Numbers the rows. Columns that were not read appear as None, so that an error message can list them."""
     rows = (row for batch in batches for row in _rows(_without_nanoseconds(batch)))
     return enumerate((row if isinstance(row, Bad) else dict.fromkeys(names) | row for row in rows), 1)
 
 
 def _without_nanoseconds(batch: Any) -> Any:
-    """pandas writes them, and Python's own times cannot hold them."""
+    """Casts timestamps to microseconds. pandas writes nanoseconds, which Python's datetime cannot hold."""
     for number, field in enumerate(batch.schema):
         if (wanted := _in_microseconds(field)) != field:  # Even a cast to its own type breaks a list that has nulls.
             batch = batch.set_column(number, wanted, batch[number].cast(wanted.type, safe=False))

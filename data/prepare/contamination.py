@@ -1,4 +1,4 @@
-"""Finds documents that share an n-gram with a benchmark.
+"""Decontamination: finds documents that share an n-gram with a benchmark.
 
 datatrove's indexer takes its items from lighteval rather than from files, and loses those shorter than n words.
 """
@@ -33,7 +33,7 @@ SHORTEST_ITEM = 8
 class BenchmarkIndex:
     names: NDArray[np.str_]
     lengths: NDArray[np.int64]
-    """The numbers of words that its n-grams have."""
+    """The lengths, in words, of the n-grams in the index."""
     hashes: Hashes
     owners: NDArray[np.int32]
     """For each of the sorted hashes, the place in `names` of its benchmark."""
@@ -85,7 +85,7 @@ def index_benchmarks(config: ContaminationConfig, reading: InputConfig) -> Bench
 def _benchmark_ngrams(
     file: InputFile, config: ContaminationConfig, reading: InputConfig
 ) -> tuple[dict[int, list[Hashes]], list[Hashes]]:
-    """Those that are looked for, by length, and those of `config.ngram` words, by which a corpus knows the file."""
+    """Returns the n-grams to search for, by length, and all those of `config.ngram` words, which identify the file."""
     shortest = min(SHORTEST_ITEM, config.ngram)
     ngrams, plain = defaultdict(list), []
     too_short = 0

@@ -1,4 +1,7 @@
-"""Conversations to token ids, through the tokenizer's chat template, with a loss mask on the assistant's turns."""
+"""Encodes conversations for SFT through the tokenizer's chat template, with a loss mask on the assistant's turns.
+
+The tokenizer.json is used as it is. transformers 5 rebuilds some, and splits spaces before digits otherwise in SmolLM2.
+"""
 
 import json
 import re
@@ -59,7 +62,7 @@ def choose_chat(config: PrepareConfig, tokenizer: Tokenizer) -> Chat:
 
 class ConversationEncoder:
     def __init__(self, chat: Chat, tokenizer: Tokenizer, config: PrepareConfig) -> None:
-        """It adds tokens to `tokenizer`, which must be its own."""
+        """This adds tokens to `tokenizer`, so the caller must not share it."""
         assert isinstance(tokenizer, HuggingFaceTokenizer)
         self._tokenizer, self._config, self._plain = tokenizer, config, PlainText(tokenizer)
         special, backend = _special_tokens(tokenizer), tokenizer.backend

@@ -1,4 +1,4 @@
-"""The one stage that sees the whole corpus, by its hashes alone: which documents are copies, and which are held out."""
+"""The one stage that sees the whole corpus. From hashes alone, it decides on duplicates and the validation split."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""CSV and TSV with a header row, as programs and spreadsheets save them."""
+"""Reads CSV and TSV. The header row, within the first 20 lines, shows the delimiter: comma, semicolon, tab or bar."""
 
 import csv
 import itertools
@@ -58,7 +58,7 @@ def read(file: InputFile, config: InputConfig, finder: FieldFinder | None) -> Re
 
 
 def _find_header(lines: Sequence[str], delimiters: str, finder: FieldFinder) -> tuple[int, str, list[str]] | None:
-    """Its line, its delimiter and its names. It names a text field, and only a title may stand above it."""
+    """Returns the header's line, delimiter and names. It must name a text field, and only a title may precede it."""
     for number, line in enumerate(lines):
         rows = {
             one: _names(next(csv.reader([line], delimiter=one, skipinitialspace=True), []), finder)
@@ -79,7 +79,7 @@ def _names(row: Sequence[str], finder: FieldFinder) -> list[str]:
 
 
 def _whole(first_lines: Sequence[str], lines: Iterator[str]) -> Iterator[str]:
-    """Only the last line may lack its end. Another was cut at the limit, and csv would take it for two."""
+    """Raises at a line that was cut at the length limit, which csv would otherwise read as two rows."""
     for line, following in itertools.pairwise(itertools.chain(first_lines, lines, [""])):
         if following and not line.endswith("\n"):
             raise csv.Error("a line is over the limit")

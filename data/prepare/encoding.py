@@ -1,4 +1,4 @@
-"""Texts to token ids, with the separators that were asked for and no other special token."""
+"""Tokenizes texts, and adds only the requested BOS and EOS. The tokenizer's own padding and truncation are off."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ Ids = NDArray[Any]
 
 
 def choose_tokenizer(config: TokenizerConfig, first_id: int | None = None) -> Tokenizer:
-    """Its `bos_id` is set only if documents are to start with it. `first_id` is the input's, if that is token ids."""
+    """Loads the tokenizer, with `bos_id` set only if BOS is to be added. `first_id` is the input's first token id."""
     tokenizer = load_tokenizer(config.name)
     is_usual = tokenizer.wants_bos or (first_id is not None and first_id == tokenizer.bos_id)
     if "add_bos" not in config.model_fields_set and is_usual:
@@ -59,7 +59,7 @@ class Encoder:
         self._plain = PlainText(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) else None
 
     def encode(self, texts: Sequence[str], loss: Counter[str]) -> list[Ids]:
-        """Each with its separators. What the tokenizer loses of them is added to `loss`."""
+        """Encodes each text with its separators. Counts in `loss` the characters that the tokenizer loses."""
         bodies = self._plain.encode(texts) if self._plain and texts else [self.tokenizer.encode(text) for text in texts]
         loss.update(self._plain.loss(texts, bodies) if self._plain else {}, characters=sum(map(len, texts)))
         return [np.concatenate((self._before, body, self._after)) for body in bodies]
@@ -72,7 +72,7 @@ def encoder_of(record: TokenizerRecord) -> Encoder:
 
 
 class PlainText:
-    """Encodes text that spells a special token as the characters that it is."""
+    """Encodes text so that a literal such as `<|endoftext|>` becomes ordinary tokens, never the special token."""
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._name, self._backend = tokenizer.name, tokenizer.backend
@@ -101,7 +101,7 @@ class PlainText:
         return bodies
 
     def loss(self, texts: Sequence[str], bodies: Sequence[Ids]) -> Counter[str]:
-        """The characters that decoding does not give back, wherever they stand in their document."""
+        """Counts the characters that decoding does not give back, ignoring their order."""
         loss = Counter[str]()
         for text, ids in zip(texts, bodies, strict=True):
             if self._byte_lengths is not None and self._byte_lengths[ids].sum() == len(text.encode()):
@@ -113,7 +113,7 @@ class PlainText:
         return loss
 
     def as_text(self, token_id: int) -> list[int]:
-        """The id, or the letters of a special token that the vocabulary has found in text."""
+        """Returns the id, or the ids of its letters if it is a special token that the model matched in plain text."""
         return self._letters(token_id) if self._reserved[token_id] else [token_id]
 
     def _spell_out(self, ids: Ids) -> Ids:

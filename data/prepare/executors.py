@@ -93,7 +93,7 @@ class _Step(PipelineStep):  # type: ignore[misc]
 
 
 class _LocalExecutor(LocalPipelineExecutor):  # type: ignore[misc]
-    """datatrove's own pool waits for ever for a killed worker, and its processes outlive a killed parent."""
+    """Uses our own pool, because datatrove's hangs when a worker is killed, and outlives a killed parent."""
 
     def __init__(self, pipeline: list[Any], tasks: int, folder: Path, pool: "_Pool") -> None:
         super().__init__(pipeline, tasks, logging_dir=str(folder))
@@ -117,7 +117,7 @@ class _Pool:
         forkserver.ensure_running()
 
     def run(self, action: Callable[[int], object], tasks: list[int]) -> None:
-        """Raises the failure of the first task that fails, in their order."""
+        """Runs the tasks. If several fail, raises the error of the earliest in the list."""
         if min(self._workers, len(tasks)) <= 1:
             for task in tasks:
                 action(task)
@@ -153,7 +153,7 @@ def _start_worker(lifeline: Connection) -> None:
 
 
 def _join_ray() -> None:
-    """Left alone, Ray would start a cluster of this one machine without saying so."""
+    """Joins an existing Ray cluster. Without an address, Ray would silently start one on this machine alone."""
     ray = import_extra("ray", "ray")
     try:
         ray.init(address=os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True, log_to_driver=False)

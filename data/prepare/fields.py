@@ -51,13 +51,13 @@ class FieldFinder:
         self._spellings = {name.casefold(): name for name in (*self._usual, *names)}
 
     def wanted(self, columns: Sequence[str]) -> list[str]:
-        """Those that may be looked at. Token ids or conversations stand in for a missing column `text`."""
+        """Returns the columns to read. If there is no column `text`, that includes token ids and conversations."""
         has_text = self.text_fields == ["text"] and "text" in columns
         tokens = () if has_text else (*TOKEN_FIELDS, *MASK_FIELDS, "attention_mask", *CHAT_FIELDS, "tools", "system")
         return [name for name in columns if name in (*self._columns, *tokens, self.config.mask)] or [*columns[:1]]
 
     def spelling(self, column: str) -> str:
-        """People capitalize a spreadsheet's header."""
+        """Returns the known field name that a column's name matches, ignoring case."""
         return column if column in self._columns else self._spellings.get(column.casefold(), column)
 
     def token_ids(self, record: Record) -> list[Any] | None:
@@ -73,7 +73,7 @@ class FieldFinder:
         return turns if is_chat else None
 
     def texts(self, record: Record) -> dict[str, str | bytes] | Bad:
-        """By field. Of several fields, one that is absent or null is left out."""
+        """Returns the record's texts by field. Of several fields, one that is absent or null is left out."""
         values = {name: lookup(record, name) for name in self.text_fields}
         texts = {name: value for name, value in values.items() if isinstance(value, str | bytes)}
         name = next((name for name, value in values.items() if name not in texts and not _is_absent(value)), None)

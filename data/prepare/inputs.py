@@ -1,4 +1,4 @@
-"""From the paths, globs and URLs that a user names to the list of files to read."""
+"""Resolves the paths, globs and URLs that a user names to the list of files to read."""
 
 import glob
 import logging
@@ -53,7 +53,7 @@ class InputFile(NamedTuple):
     stamp: str
     """Changes when the file does."""
     modified: str = ""
-    """What else tells of a change, for a store that gives neither an ETag nor an mtime."""
+    """A sign of change for stores that report neither an ETag nor an mtime."""
 
 
 class InputListing(NamedTuple):
@@ -64,9 +64,9 @@ class InputListing(NamedTuple):
 def list_inputs(
     inputs: Sequence[str], config: InputConfig, own: Sequence[Path] = (), is_data: Callable[[InputFile], bool] = bool
 ) -> InputListing:
-    """The inputs in the order given, a folder's files in the order of their paths' bytes. `own` is passed over.
+    """Lists the inputs in the order given, and a folder's files in path order. Paths in `own` are skipped.
 
-    So is a CSV or TSV file that is found among files of other formats, unless `is_data`.
+    A CSV or TSV file among files of other formats is skipped too, unless `is_data` accepts it.
     """
     roots = [root for given in inputs for root in _expand(given, config, own)]
     top = posixpath.commonpath(["/" + posixpath.dirname(info["name"]).lstrip("/") for _, info in roots])
@@ -118,7 +118,7 @@ def ending_of(path: str) -> str:
 
 
 def _not_data(found: list[InputFile], config: InputConfig, is_data: Callable[[InputFile], bool]) -> list[InputFile]:
-    """Among the files that a folder or a glob gave: what describes a dataset. Among other `.md`, a README is data."""
+    """Returns the files that only describe a dataset. A README counts as data if the data has the same ending."""
     if config.format in ("text", "html"):
         return []
     names = {file: posixpath.basename(file.name).lower() for file in found}
@@ -155,7 +155,7 @@ def _expand(given: str, config: InputConfig, own: Sequence[Path]) -> list[tuple[
         found = []
     except OSError as error:
         raise InputError(f"{given}: cannot be read: {error.strerror or error}.") from error
-    except Exception as error:  # Stores raise all kinds.
+    except Exception as error:  # Remote stores raise many kinds of exception.
         raise FaultError(f"{given} cannot be reached: {type(error).__name__}: {error}") from error
     if not found:
         raise MissingPathError(f"{given}: there is no such file or folder.")

@@ -1,4 +1,4 @@
-"""What every task is told: the settings, and where the stages leave their files for each other."""
+"""What every task receives: the settings, and the paths of the files that the stages pass to each other."""
 
 import hashlib
 import json

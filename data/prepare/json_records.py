@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array of objects, and objects that are spread over several lines."""
+"""Reads JSON Lines, a JSON array of objects or texts, and objects that are spread over several lines."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from longstride.data.prepare.streams import find_undecodable, open_text
 
 _LONGEST_ESCAPE = len(r"\u0000")
 _BLOCK = 1 << 18
-# Files joined by `cat` have marks in the middle, and DOS tools end a file with Ctrl-Z.
+# Files joined by `cat` have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
 _STRAY = "\ufeff\x1a"
 _GAP = re.compile(rf"[\s,{_STRAY}]*+")
 """What may stand between records."""
@@ -55,7 +55,7 @@ def _lines(stream: IO[str], config: InputConfig, longest: int) -> Records:
 
 
 def _values(stream: IO[str], config: InputConfig, longest: int) -> Records:
-    """One at a time, by Python's parser: ijson refuses the NaN that Python writes, and tells no line."""
+    """Streams values with Python's parser, because ijson refuses NaN and does not report line numbers."""
     decoder, text, at, line, in_array, arrays = json.JSONDecoder(), "", 0, 1, False, 0
     while True:
         start = _GAP.match(text, at).end()  # type: ignore[union-attr]

@@ -1,6 +1,6 @@
-"""The text that a browser would show for a page.
+"""Extracts the text that a browser would show for an HTML page.
 
-lxml parses it. html-text and trafilatura's html2txt do not serve for the rest: both flatten the code in `<pre>`, and
+lxml parses it. html-text and trafilatura's html2txt are not used, because both flatten the code in `<pre>`, and
 both give no text at all for a page that nests 5,000 deep.
 """
 
@@ -18,7 +18,7 @@ _GAPS = ("", " ", "\n", "\n\n")
 
 
 def visible_text(page: str) -> str:
-    """By libxml2, since the standard library's parser takes quadratic time on some broken pages."""
+    """Parses with libxml2, since the standard library's parser takes quadratic time on some broken pages."""
     parser = etree.HTMLParser(target=_TextCollector(), encoding="utf-8", huge_tree=True)
     return str(etree.fromstring(page.encode() or b" ", parser))
 

@@ -1,4 +1,4 @@
-"""Reads a record's conversation, spelt as OpenAI's `messages` or as ShareGPT's `conversations`."""
+"""Reads a record's conversation, in the form of OpenAI's `messages` or ShareGPT's `conversations`."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class Conversation(NamedTuple):
     messages: list[dict[str, Any]]
     tools: Any
     replies: list[int]
-    """The messages that are trained on."""
+    """The indexes of the messages that count in the loss."""
 
 
 def read_conversation(turns: list[Any], record: Record) -> Conversation | Bad:
@@ -41,7 +41,7 @@ def read_conversation(turns: list[Any], record: Record) -> Conversation | Bad:
 
 
 def _message(turn: Any, number: int) -> dict[str, Any]:
-    """Parquet has a null for each key that any other message has, and templates ask whether a key is there."""
+    """Normalizes one message. Nulls are removed: Parquet adds them, and templates test whether a key is present."""
     message = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
     if str(role).lower() not in _ROLES:

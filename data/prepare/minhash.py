@@ -27,7 +27,7 @@ _CONFIG = MinhashConfig(num_buckets=BANDS, hashes_per_bucket=ROWS, hash_config=H
 
 
 class _Signatures(MinhashDedupSignature):  # type: ignore[misc]
-    """With shingles for any script, bounded memory for a long document, and a sketch of each signature kept."""
+    """datatrove's signatures, with shingles for any script and bounded memory. It also keeps a 16-bit sketch."""
 
     def __init__(self, folder: Path, ngram: int) -> None:
         super().__init__(str(folder), _CONFIG, language=AnyScript())
@@ -52,7 +52,7 @@ class _Signatures(MinhashDedupSignature):  # type: ignore[misc]
 
 
 def sign(texts: Iterable[str], folder: Path, part: int, ngram: int) -> None:
-    """An empty text keeps its number, and matches nothing."""
+    """Writes a part's MinHash signatures. An empty text keeps its number, and matches nothing."""
     step = _Signatures(folder / "signatures", ngram)
     step.run((Document(text, "") for text in texts), part)
     durable.write_bytes(_sketch_path(folder, part), bytes(step.sketches))

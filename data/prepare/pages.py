@@ -1,4 +1,4 @@
-"""Web pages, decoded by the standard that browsers follow."""
+"""Decodes web pages by the standard that browsers follow."""
 
 from w3lib import encoding as web
 
@@ -9,7 +9,7 @@ from longstride.data.prepare.streams import codec_of, is_also_utf8, open_decompr
 
 
 def decode_page(content: bytes, content_type: str, default: str | None) -> tuple[str, str]:
-    """Its encoding and its text. A page that declares none is in `default`, or else in what a browser takes it for."""
+    """Returns a page's encoding and text. A page that declares no encoding gets `default`, or a browser's guess."""
     declared = web.http_content_type_encoding(content_type) or web.html_body_declared_encoding(content)
     if default and not declared and not web.read_bom(content)[0]:
         return default, web.to_unicode(content, default)

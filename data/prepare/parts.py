@@ -1,4 +1,4 @@
-"""Cuts a run of files or documents into parts of equal size. The cuts never depend on the number of workers."""
+"""Divides files or documents into parts of equal size. The division never depends on the number of workers."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from longstride.data.prepare.config import ShardsConfig
 
 
 def cut(sizes: Iterable[NDArray[np.int64]], total: int, config: ShardsConfig) -> list[int]:
-    """Each part's first item, and then the number of items. `sizes` come in batches, and add up to `total`."""
+    """Returns each part's first item, then the number of items. `sizes` come in batches, and add up to `total`."""
     # A power of two, so that the usual numbers of workers all finish together.
     count = min(1 << (max(total - 1, 0) // config.size).bit_length(), config.max_count)
     targets = np.array([total * part // count for part in range(1, count)], np.int64)

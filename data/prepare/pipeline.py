@@ -1,4 +1,4 @@
-"""From input files to a finished corpus: read, screen, match, decide, write, and the manifest last."""
+"""Runs the stages of `data prepare` in order: read, screen, match, decide and write. The manifest comes last."""
 
 import hashlib
 import logging
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare(inputs: Sequence[str | Path], out: str | Path, config: PrepareConfig, *, overwrite: bool = False) -> Report:
-    """Write `out/train` and, if asked, `out/validation`; or go on with that where an earlier call was stopped.
+    """Writes `out/train` and, if asked, `out/validation`. Resumes the work of an earlier call that was stopped.
 
     Local workers import the main module, so a script that calls this needs the usual `if __name__ == "__main__":`.
     """
@@ -108,7 +108,7 @@ def _set_out(request: PrepareRequest, space: Workspace) -> tuple[Job, int]:
 
 
 def _cut_into_parts(job: Job, reading_tasks: int) -> Job:
-    """By the documents' own sizes, so that how the input was filed, encoded or compressed does not move a cut."""
+    """Divides by the documents' own sizes, so that the input's files, encoding and compression make no difference."""
     summaries = [Counter(read_json(job.read_summary(task))) for task in range(reading_tasks)]
     totals = sum(summaries, Counter[str]())
     if not totals["records"]:

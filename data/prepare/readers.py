@@ -62,7 +62,7 @@ def _texts(file: InputFile, config: InputConfig, _: FieldFinder | None) -> Recor
 
 
 def _pieces(stream: IO[str], separator: str | None, longest: int) -> Iterator[tuple[str | None, int, bool]]:
-    """Each text between separators (None if it is too long), the lines that it takes, and whether it is the last."""
+    """Yields each text between separators (None if too long), its number of lines, and whether it is the last."""
     rest, overlong, lost_lines = "", False, 0
     while block := stream.read(max(len(rest), 1 << 20)):
         *ended, rest = (rest + block).split(separator) if separator else [rest + block]

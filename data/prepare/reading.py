@@ -1,4 +1,4 @@
-"""The first stage: every record of a task's files becomes a row, be it a document or a problem."""
+"""The first stage: turns every record of a task's files into a row, which holds a document or what is wrong with it."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ from longstride.data.prepare.warc import NOT_A_PAGE
 
 _PLACES = {"parquet": "row", "arrow": "row", "array_record": "record", "warc": "record"}
 _OWN_FIELDS = FieldFinder(FieldsConfig())
-"""For the formats whose fields the user has not named."""
+"""For text, HTML and WARC, whose fields the readers name themselves."""
 _LIST_OF_NUMBERS = re.compile(r"\s*\[[\s\d,.]*\]\s*")
 _RECORDS_JUDGED = 32
 
@@ -84,7 +84,7 @@ def _rows(
 
 
 def _without_spelt_ids(records: Records, file: InputFile, finder: FieldFinder) -> Records:
-    """A column whose first cells are all like `[1, 2, 3]` holds token ids that were printed, perhaps only in part."""
+    """Rejects a column whose first cells are all like `[1, 2, 3]`: token ids saved as text, and perhaps truncated."""
     name = finder.text_fields[0]
     if file.format in ("csv", "tsv") or name in TOKEN_FIELDS:
         first = list(itertools.islice(records, _RECORDS_JUDGED))
@@ -99,7 +99,7 @@ def _without_spelt_ids(records: Records, file: InputFile, finder: FieldFinder) -
 
 def _conversation(turns: list[Any], record: Record, chat: ConversationEncoder | None) -> Row | Bad:
     if chat is None:
-        return Bad("bad_conversation", "this is a conversation, and the input begins with none. Prepare it apart")
+        return Bad("bad_conversation", "this is a conversation, but the first records are not. Prepare it separately")
     return found if isinstance(found := read_conversation(turns, record), Bad) else chat.row(found)
 
 

@@ -76,7 +76,7 @@ def redact(corpus: SourceConfig, documents: str, out: Path) -> dict[str, Any]:
 
 
 class _Copy:
-    """Takes only the files that it knows, since any other may hold the text."""
+    """The new corpus. It gets only files of known kinds, since any other file might hold the removed text."""
 
     def __init__(self, root: Path, out: Path, hashes: set[str]) -> None:
         self.root, self.out, self.shards, self._hashes = root, out, Counter[str](), hashes
@@ -111,7 +111,7 @@ class _Copy:
         durable.write_bytes(self.out / "report.txt", report_text(report).encode())
 
     def _blank(self, source: Source, shard: Shard, spans: Spans) -> str:
-        """Returns the new file's SHA-256. Separators stay, so that boundaries are found where they were."""
+        """Rewrites a shard with filler in the spans, and returns its SHA-256. Separators stay, so boundaries do too."""
         path, dtype, record = Path(source.location(shard)), np.dtype(source.dtype), source.tokenizer
         own = (source.bos_id, source.eos_id, getattr(source.separator, "id", None), getattr(record, "eos_id", None))
         kept = [each for each in own if each is not None]
@@ -138,7 +138,7 @@ class _Copy:
         durable.sync(self._to(path))
         before = shard.redaction
         if shard.sha256 not in (None, old_file.hexdigest()) or (before and before.checksum != old_tokens.hexdigest()):
-            raise InputError(f"{path} does not match its checksum. Put a sound copy of it back first.")
+            raise InputError(f"{path} does not match its checksum. Put an intact copy of it back first.")
         layout = Layout(source.dtype, shard.tokens, shard.offset)
         sample = sample_hash(sample_spans(Files().store(str(self._to(path).parent), {}), path.name, layout))
         now = {"spans": to_text(spans), "sample": sample, "checksum": new_tokens.hexdigest()}
@@ -162,7 +162,7 @@ class _Copy:
                 writer.add_table(group)
 
     def _hidden(self, row: Row) -> Row:
-        """An id or a URL may spell a title or a person, and `detail` quotes what a document shares with a benchmark."""
+        """Hides a listed row's text, id, URL and `detail`. A URL may name a person, and `detail` may quote the text."""
         if row["sha256"] not in self._hashes:
             return row
         names = {key: row[key] for key in ("id", "url") if row.get(key)}
@@ -170,7 +170,7 @@ class _Copy:
         return row | names | dict.fromkeys(row.keys() & {"text", "detail"})
 
     def _link(self, path: Path) -> str:
-        """A hard link, which outlives the old corpus. Only another file system needs a copy."""
+        """Hard-links a file into the new corpus, or copies it where a link is not possible."""
         if not path.exists() or self._to(path).exists():
             return "not needed"
         try:
@@ -189,7 +189,7 @@ class _Copy:
 
 
 def _within(spans: Spans, first: int, count: int) -> Spans:
-    """Their parts among `count` tokens from `first`, counted from there."""
+    """Clips the spans to `count` tokens from `first`, and makes them relative to `first`."""
     return np.clip(spans[(spans[:, 0] < first + count) & (spans[:, 1] > first)] - first, 0, count)
 
 

@@ -53,7 +53,7 @@ def _break_down(tally: Tally, by: int) -> dict[str, Any]:
 
 
 def warnings_of(report: Report) -> Iterator[str]:
-    """What a user should hear of without opening the report."""
+    """Yields the warnings that the command prints, so that a user sees them without opening the report."""
     if count := report["skipped"]["count"]:
         yield f"Bad records skipped: {count:,}. The folder `dropped` lists them all."
         for row in report["skipped"]["first"][:10]:

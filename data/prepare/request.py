@@ -1,4 +1,4 @@
-"""Everything that a run is asked to do, loaded and checked before a byte is written."""
+"""Loads and checks everything that `data prepare` was asked to do, before anything is written."""
 
 import hashlib
 import logging
@@ -36,7 +36,7 @@ _STATED_ONLY_IF_SET = {
     "fields": ("join", "mask"),
     "shards": ("row_length",),
 }
-"""So that a corpus that was prepared without these keys is still known to have been made in the same way."""
+"""Keys that are recorded only when set, so that corpora from before the keys existed still match their settings."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class PrepareRequest:
     takedown: list[str]
     benchmarks: BenchmarkIndex | None
     version: str
-    """Of the Longstride that began the corpus."""
+    """The version of Longstride that began the corpus."""
     chat: Chat | None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What is done to the documents. A file that the config names stands here by a hash of what it holds."""
+        """The settings that decide the corpus. A file that the config names is represented by a hash of its content."""
         settings = self.config.model_dump(mode="json", exclude={"executor": True, "input": {"storage_options"}})
         for section, keys in _STATED_ONLY_IF_SET.items():
             values = getattr(self.config, section).model_dump(exclude_defaults=True)
@@ -121,7 +121,7 @@ def gather_request(
     tokenizer = choose_tokenizer(config.tokenizer, ids[0] if ids else None)
     records: list[Record] = []
     if ids or isinstance(first, Bad) or finder.turns(first) is not None:
-        with suppress(OSError):  # The job meets it again, and says where.
+        with suppress(OSError):  # The reading stage gets the same error, and says where.
             some = islice(read_records(listing.files[0], config.input, finder), 32)
             records += (record for _, record in some if not isinstance(record, Bad))
     if found := [(row, record) for record in records if ids and (row := finder.token_ids(record))]:
@@ -138,7 +138,7 @@ def gather_request(
 
 
 def _mask_left_unread(names: set[str], reads_ids: bool, fields: FieldsConfig) -> str | None:
-    """Without its loss mask, a dataset of chats would be trained on with its prompts. The config may say so."""
+    """Describes a loss mask that would be ignored, unless the config asks for that. The prompts would be trained on."""
     unknown = sorted(name for name in names - {*MASK_FIELDS, *_NOT_LOSS_MASKS} if "mask" in name)
     known = [name for name in (fields.mask, *MASK_FIELDS) if name in names]
     if reads_ids and unknown and "mask" not in fields.model_fields_set:
@@ -156,7 +156,7 @@ def _mask_left_unread(names: set[str], reads_ids: bool, fields: FieldsConfig) ->
 
 
 def _libraries(config: PrepareConfig) -> list[str]:
-    """Those whose next version may clean or judge a text differently."""
+    """The libraries in use whose next version might clean or filter a text differently."""
     used = {
         "datatrove": config.filters.repetition or config.dedup.near != "off",
         "trafilatura": config.clean.boilerplate,

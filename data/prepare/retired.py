@@ -1,4 +1,4 @@
-"""The sources that a run has read and that its config no longer names, as far as tracing needs them."""
+"""Reopens, for tracing, the sources that a run has read and that its config no longer names."""
 
 import posixpath
 
@@ -12,9 +12,9 @@ from longstride.data.sampling.identity import REMOTE, SourceIdentity
 
 
 def retired_source(name: str, stock: SourceIdentity) -> Source | None:
-    """From the run's record of it, or None if that place no longer holds it.
+    """Rebuilds a source from the run's record of it, or returns None if the recorded folder no longer holds it.
 
-    Its tokens may have been deleted: the manifest and the provenance are enough. No URL is opened on a record's word.
+    The tokens may have been deleted: the manifest and the provenance are enough. A recorded URL is never opened.
     """
     if stock.files is None or stock.files.root.startswith(REMOTE) or not (root := Folder(stock.files.root)).is_local:
         return None

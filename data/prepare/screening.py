@@ -1,4 +1,4 @@
-"""The second stage: clean each document of a part, judge it by the filters, and sign it for MinHash."""
+"""The second stage: cleans each document of a part, applies the filters, and computes its MinHash signature."""
 
 import hashlib
 import re
@@ -110,7 +110,7 @@ def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-# Each of these libraries takes long to import, so only a run that asks for it does.
+# These libraries are slow to import, so each is imported only if its setting is on.
 
 
 def _main_text_extractor() -> Callable[[str], str]:

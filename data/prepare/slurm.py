@@ -1,4 +1,4 @@
-"""datatrove's Slurm executor, made to wait for its job array and to take any path."""
+"""datatrove's Slurm executor, changed to wait for its job array and to accept paths with special characters."""
 
 import logging
 import math
@@ -67,7 +67,7 @@ class WaitingSlurmExecutor(SlurmPipelineExecutor):  # type: ignore[misc]
         """The report takes the place of datatrove's statistics."""
 
     def save_executor_as_json(self, indent: int = 4) -> None:
-        """Nothing reads that second copy of the job."""
+        """Skipped, since nothing reads this second copy of the job."""
 
     def get_launch_file_contents(self, sbatch_args: dict[str, Any], run_script: str) -> str:
         options = {name: value for name, value in sbatch_args.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Which documents are held out. Each function takes one value for each document that is still in the corpus."""
+"""Chooses the validation documents. Each function takes one value for each document that is still in the corpus."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Mask = NDArray[np.bool_]
 
 
 def hold_out_groups(keys: NDArray[np.uint64], fraction: float, seed: int) -> Mask:
-    """Whole groups of equal keys, drawn at random until they come nearest to the fraction: at least one, never all."""
+    """Holds out random groups of equal keys until they come closest to the fraction: at least one, and never all."""
     groups, member_of, sizes = np.unique(_scrambled(keys, seed), return_inverse=True, return_counts=True)
     chosen = np.zeros(len(groups), bool)
     wanted = fraction * len(keys)
@@ -24,7 +24,7 @@ def hold_out_groups(keys: NDArray[np.uint64], fraction: float, seed: int) -> Mas
 
 
 def hold_out_latest(times: NDArray[np.int64], fraction: float) -> Mask:
-    """Everything from the moment that comes nearest to the fraction, but never the earliest moment."""
+    """Holds out everything from the time that comes closest to the fraction, but never the earliest documents."""
     moments, counts = np.unique(times, return_counts=True)
     if len(moments) < 2:
         return np.zeros(len(times), bool)

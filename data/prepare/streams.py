@@ -50,7 +50,7 @@ def open_bytes(location: str, config: InputConfig) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_decompressed(location: str, config: InputConfig) -> Iterator[io.BufferedReader]:
     with open_bytes(location, config) as file:
-        nameless = io.BufferedReader(pa.PythonFile(file, "r"))  # Names lie, so xopen is to go by the first bytes.
+        nameless = io.BufferedReader(pa.PythonFile(file, "r"))  # Endings can be wrong, so xopen gets no name.
         from_pzstd = nameless.peek(4)[1:4] == b"*M\x18"  # It starts with a skippable frame, which xopen does not know.
         stream: Any = xopen.xopen(nameless, "rb", threads=0, format="zst" if from_pzstd else None)
         yield io.BufferedReader(stream, 1 << 16)
@@ -58,7 +58,7 @@ def open_decompressed(location: str, config: InputConfig) -> Iterator[io.Buffere
 
 @contextmanager
 def open_text(location: str, config: InputConfig) -> Iterator[IO[str]]:
-    """In `input.encoding`, unless the file starts as UTF-16 or UTF-32 do, or with a byte-order mark."""
+    """Opens a file as text in `input.encoding`, unless it has a byte-order mark or starts like UTF-16 or UTF-32."""
     with open_decompressed(location, config) as stream:
         marked = json.detect_encoding(stream.peek(4))
         with io.TextIOWrapper(stream, codec_of(config) if marked == "utf-8" else marked, "longstride-mark") as text:
@@ -66,13 +66,13 @@ def open_text(location: str, config: InputConfig) -> Iterator[IO[str]]:
 
 
 def codec_of(config: InputConfig) -> str:
-    """A name means what it does on the web, where files called gb2312 are GBK and those called latin-1 are cp1252."""
+    """Resolves an encoding's name as the web does, where gb2312 means GBK and latin-1 means cp1252."""
     codec = resolve_encoding(config.encoding)
     return config.encoding if codec in (None, "replacement") else str(codec)
 
 
 def is_also_utf8(content: bytes, codec: str) -> bool:
-    """Whether what is said to be in another encoding is valid UTF-8 beyond ASCII, as such text hardly ever is."""
+    """Whether non-ASCII bytes that are declared as another encoding are valid UTF-8, which suggests a wrong label."""
     if codec.startswith("utf") or content.isascii():
         return False
     return find_undecodable(content.decode(errors="surrogateescape")) is None

@@ -36,7 +36,7 @@ _TOKENS = [("ids", pa.binary()), ("mask", pa.binary())]
 DOCUMENTS = pa.schema(
     [*_ORIGIN, *_strings("text", "reason", "detail"), ("html", pa.bool_()), ("size", pa.int64()), *_TOKENS]
 )
-"""Every record of the input, in order. One that has been dropped has a `reason`, and one that came as tokens `ids`."""
+"""One row for each input record, in order. A dropped record has a `reason`, and a tokenized one has `ids`."""
 PROVENANCE = _stored(("offset", pa.int64()), ("tokens", pa.int64()), *_ORIGIN, *_PROCESSING)
 """Row n describes document n of the shard that it lies beside."""
 DROPPED = _stored(*_strings("reason", "detail"), *_ORIGIN, *_PROCESSING)

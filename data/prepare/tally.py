@@ -1,4 +1,4 @@
-"""Counts and samples of what became of the documents. Tallies of parts add up to the same whole however it was cut."""
+"""Counts and samples of what became of the documents. The total does not depend on how the corpus was divided."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Tally:
     tokens: Counter[Kind] = field(default_factory=Counter)
     benchmarks: Counter[str] = field(default_factory=Counter)
     samples: dict[str, list[Row]] = field(default_factory=dict)
-    """For each outcome, and for `contaminated`, the documents with the lowest hashes: a fair draw."""
+    """For each outcome, and for `contaminated`, the documents with the lowest hashes, which are a random sample."""
     skipped: list[Row] = field(default_factory=list)
     """The first bad records."""
     taken_down: set[str] = field(default_factory=set)

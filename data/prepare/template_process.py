@@ -26,7 +26,7 @@ Messages = list[dict[str, Any]]
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-        """Jinja's own would print such an attribute as nothing."""
+        """Raises, where Jinja's default would silently print nothing."""
         raise SecurityError(f"it asks for the attribute {attribute!r}, which is outside the sandbox")
 
     def _load_template(self, *_: Any) -> NoReturn:
@@ -53,8 +53,8 @@ def _compile(source: str, tokens: dict[str, str]) -> Any:
 def _turn(
     render: Callable[[Messages, bool], str], messages: Messages, text: str, number: int
 ) -> tuple[int, int | None, int | None]:
-    """Where a reply starts in `text`; where it ends, if the conversation up to it is rendered in the same way; and if
-    not, where its words end, unless calls of tools follow them."""
+    """Locates a reply in `text`. Returns its start; its end, if `text` begins with the rendering of the conversation up
+    to the reply; and otherwise the end of its content, unless tool calls follow."""
     reply = messages[number]
 
     def place_of_mark(content: str) -> int | None:

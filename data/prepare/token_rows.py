@@ -1,4 +1,4 @@
-"""Records that hold token ids already, perhaps with padding and a loss mask."""
+"""Reads records that already hold token ids, perhaps with padding and a loss mask."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ PADDED = "The rows look padded, and the padding would be trained on. Add a field
 
 
 def token_row(values: list[Any], record: Record, tokenizer: Tokenizer, config: PrepareConfig) -> Row | Bad:
-    """Its `ids` and `mask` as they will be written, and as `text` what the ids spell, for filters and samples."""
+    """Returns the `ids` and `mask` to write, and the decoded `text`, which filters and samples use."""
     if 4 * len(values) > config.input.max_document_size:
         return too_large(config.input)
     ids = _integers(values)
@@ -41,7 +41,7 @@ def token_row(values: list[Any], record: Record, tokenizer: Tokenizer, config: P
 
 
 def document_row(ids: NDArray[Any], scored: NDArray[Any], tokenizer: Tokenizer, config: PrepareConfig) -> Row:
-    """With the separators that it lacks."""
+    """Returns the row of a tokenized document, after adding any BOS or EOS that it lacks."""
     if tokenizer.bos_id is not None and ids[:1].tolist() != [tokenizer.bos_id]:
         ids, scored = np.r_[tokenizer.bos_id, ids], np.r_[scored[:1].all(), scored]
     if config.tokenizer.add_eos and tokenizer.eos_id not in ids[tokenizer.bos_id is not None :]:
@@ -54,7 +54,7 @@ def document_row(ids: NDArray[Any], scored: NDArray[Any], tokenizer: Tokenizer, 
 
 
 def doubts_about(rows: Sequence[Row | Bad], lengths: Sequence[int]) -> Iterator[str]:
-    """What the first rows show, given what `token_row` made of them and the `lengths` that they came with."""
+    """Yields warnings if the first rows look padded or already packed. `lengths` are their lengths in the input."""
     kept = [row for row in rows if not isinstance(row, Bad)]
     grown = [row["size"] // 4 - lengths[0] for row in kept]
     if len(kept) < 2 or len(set(lengths)) > 1 or min(grown) < 0:

@@ -1,4 +1,4 @@
-"""From a step to the documents that it read, and back. Both are arithmetic on the recipe: nothing is replayed."""
+"""Finds the documents that a step read, and the steps that read a document. Both are computed from the recipe."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -98,7 +98,7 @@ def _with_retired(recipe: Recipe, sources: Mapping[str, Source], names: Iterable
 
 
 def _documents_between(source: Source, first: int, stop: int) -> list[Row] | None:
-    """None if a shard that holds these tokens has no provenance."""
+    """Returns the documents in a range of tokens, or None if a shard in that range has no provenance."""
     documents = []
     for shard in range(source.locate(first)[0], source.locate(stop - 1)[0] + 1):
         low, high = first - source.starts[shard], stop - source.starts[shard]

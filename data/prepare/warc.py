@@ -1,4 +1,7 @@
-"""Web archives: the pages of a WARC file, and the extracted texts of a WET file."""
+"""Reads web archives: the pages of a WARC file, and the extracted texts of a WET file.
+
+Responses other than HTML or plain text with status 200, and pages in the wrong charset, are dropped as `not_a_page`.
+"""
 
 from typing import Any
 
@@ -34,7 +37,7 @@ def read(file: InputFile, config: InputConfig, _: object) -> Records:
                     yield number, found
         except (ArchiveLoadFailed, AttributeError) as error:  # The second is for a record with no URI.
             raise EOFError(f"this is no WARC record ({str(error).strip()[:100]})") from error
-        if stream.peek(1):  # It takes a compressed file that is cut short for a whole one. Reading on tells.
+        if stream.peek(1):  # warcio does not notice a truncated compressed file, but reading on does.
             raise EOFError("something follows the last whole record")
 
 

@@ -1,4 +1,4 @@
-"""Words and their n-grams in any script, with no model of the language."""
+"""Splits text into words and hashes their n-grams, in any script and with no language-specific model."""
 
 import unicodedata
 
@@ -19,7 +19,7 @@ _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def split_words(text: str) -> list[str]:
-    """Without case, width or punctuation. In a script without spaces, each character counts as a word."""
+    """Returns normalized words, without case or punctuation. In a script without spaces, each character is a word."""
     return list(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
@@ -38,7 +38,7 @@ def lengthen(ngrams: Hashes, words: Hashes) -> Hashes:
 
 
 def hash_ngrams(words: Hashes, length: int) -> Hashes:
-    """A text shorter than `length` has one n-gram: all of it."""
+    """Hashes each n-gram. A text shorter than `length` has one n-gram, which is the whole text."""
     ngrams = words
     for _ in range(min(length, len(words)) - 1):
         ngrams = lengthen(ngrams, words)

@@ -1,4 +1,7 @@
-"""The output folder: who may write to it, and whether to resume what is there, start again or refuse."""
+"""Locks the output folder of `data prepare`, and decides whether to resume the work in it, start again or refuse.
+
+A new version of datatrove, Trafilatura or ftfy counts as a change only for an unfinished corpus.
+"""
 
 import logging
 import re
@@ -67,11 +70,11 @@ class Workspace:
             try:
                 yield
             except InputError:
-                durable.write_bytes(self._refused, b"")  # The user will now change something, and may without asking.
+                durable.write_bytes(self._refused, b"")  # The next try may change settings without --overwrite.
                 raise
 
     def clear_output(self) -> None:
-        """Once for each plan, and as late as can be, so that bad input never costs the corpus that was here."""
+        """Deletes the old corpus, once and as late as possible, so that bad input does not destroy it."""
         cleared = self.scratch / "cleared"
         if cleared.exists():
             return
@@ -86,7 +89,7 @@ class Workspace:
         durable.write_bytes(cleared, b"")
 
     def remove_split(self, split: str) -> None:
-        """The corpus that was here had this split, and the new one has none."""
+        """Removes the folder of a split that the old corpus had and the new one lacks."""
         folder = self.out / split
         if [path.name for path in folder.glob("*")] == [UNFINISHED_FILE]:
             shutil.rmtree(folder)
@@ -121,7 +124,7 @@ class Workspace:
             raise InputError(f"{self._plan} has version {version}, and this Longstride reads {PLAN_VERSION}. Upgrade.")
         has_corpus = (self.out / SPLITS[0] / MANIFEST_FILE).exists()
         has_work = bool(earlier) and not self.is_finished
-        # Another Longstride goes on with the same work. Another library may not, but a finished corpus needs none.
+        # Longstride's version may always differ. A library's version may differ only once the corpus is finished.
         free = {key for key in earlier if key == _OUR_VERSION or (key.startswith("versions.") and not has_work)}
         free |= {INPUT_TIMES} - earlier.keys()
         changed = [key for key in earlier | plan if key not in free and earlier.get(key) != plan.get(key)]

@@ -1,4 +1,4 @@
-"""The last stage: a part's documents become a shard of each split with its provenance, and a list of the dropped."""
+"""The last stage: writes a part's shard for each split, with its provenance, and the list of dropped documents."""
 
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -23,7 +23,7 @@ from longstride.data.prepare.tally import Tally
 
 Bodies = list[NDArray[Any]]
 _POOL_TOKENS = 1 << 24
-"""Best fit chooses among this many at a time."""
+"""Best-fit packing works on this many tokens at a time."""
 
 
 def write_part(job: Job, part: int) -> None:
@@ -75,7 +75,7 @@ class _Outputs:
         self.shards: dict[str, ShardWriter] = {}
 
     def keep(self, split: str, documents: Any) -> NDArray[np.int64]:
-        """Returns their lengths in tokens."""
+        """Tokenizes and writes documents, and returns their lengths in tokens."""
         given = documents["ids"].to_pylist() if "ids" in documents.column_names else [None] * len(documents)
         texts = [text for text, ids in zip(documents["text"].to_pylist(), given, strict=True) if not ids]
         encoded = iter(encoder_of(self._job.tokenizer).encode(texts, self._tally.tokenizer_loss))
@@ -91,7 +91,7 @@ class _Outputs:
         return lengths
 
     def write_pool(self) -> None:
-        """Padding is EOS, and in the index it belongs to the document before it."""
+        """Packs and writes the pooled documents. Padding is EOS, and the index counts it in the document before it."""
         if self._pool and (row_length := self._job.config.shards.row_length):
             documents = pa.concat_tables(table for table, _ in self._pool)
             bodies = [body for _, group in self._pool for body in group]
@@ -120,7 +120,7 @@ class _Outputs:
         self._table(self._job.out / DROPPED_FOLDER / f"{self._name}.parquet", DROPPED).add_table(documents)
 
     def _add_masks(self, split: str, given: list[bytes | None], lengths: list[int]) -> None:
-        """A shard gets a mask with the first document that has one. All before it are scored."""
+        """Writes loss masks. The file begins at the first masked document, with ones for all tokens before it."""
         if split not in self._masks and any(given):
             shard = self.shards[split]
             self._files.callback(durable.sync, path := Path(f"{shard.prefix}.bin{masks.SUFFIX}"))

@@ -1,6 +1,7 @@
-"""Records a source's files when a run first meets them, and notices one that was edited between two jobs.
+"""Records a source's checksums when a run first reads it, and detects a shard that was edited between two jobs.
 
-A shard whose time or ETag is as recorded is not read. One with another is hashed, which tells an edit from a copy.
+A shard with its recorded time or ETag is not read. Any other is hashed, which tells an edit from a copy. If it has no
+checksum or is over the limits below, it needs `--accept-changes`, unless the whole source was copied to a new path.
 """
 
 import functools
@@ -36,7 +37,7 @@ def with_files(
     *,
     accept_changes: bool,
 ) -> dict[str, SourceIdentity]:
-    """`stocks`, with the files of `sources` recorded. Refuses those of the sources in `read` that have been edited."""
+    """Returns `stocks` with their files' checksums. Raises if a source that the run has `read` was edited."""
     recorded, first_room, rehash_room = dict(stocks), FIRST_HASH_BYTES, REHASH_BYTES
     with closing(Files()) as files, ThreadPoolExecutor(_THREADS) as pool:
         for name, source in sorted(sources.items(), key=lambda item: item[1].tokens):
@@ -98,7 +99,7 @@ def _hash(reader: SourceReader, number: int) -> str:
 
 
 def _compare(source: Source, number: int, expected: str, found: str, accept_changes: bool) -> None:
-    """An index or a mask that has come or gone is a change of the recipe, and is judged there."""
+    """Raises if a checksum differs. An index or a mask that was added or removed is left to the recipe's checks."""
     for part, old, new in zip(_PARTS, expected.split("/"), found.split("/"), strict=True):
         if not old or not new or old == new:
             continue

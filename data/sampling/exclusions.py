@@ -1,4 +1,4 @@
-"""Which documents a run leaves out, and from which step. A document that is out stays out."""
+"""Decides which documents a run excludes, and from which step. An exclusion is permanent for the run."""
 
 import hashlib
 import logging
@@ -19,9 +19,9 @@ _EXAMPLES = 20
 def find_exclusions(
     config: DataConfig, catalog: Catalog, earlier: Mapping[str, SourceIdentity]
 ) -> dict[str, Exclusions]:
-    """All that is out from now on: what is listed, what is redacted, and what was out at the run's `earlier` start.
+    """Returns the documents to exclude: those listed, those redacted, and those excluded at the `earlier` start.
 
-    A list that was looked up then is not looked up again.
+    A list that has not changed since that start is not looked up again.
     """
     found = {}
     for name, source in catalog.sources.items():
@@ -46,7 +46,7 @@ def find_exclusions(
 
 
 def continued(name: str, stock: SourceIdentity, saved: Mapping[str, SourceIdentity], step: int) -> SourceIdentity:
-    """The source with the exclusions that the run has `saved`. Any others of its own begin after `step`."""
+    """Returns the source with the exclusions that the run has `saved`. New exclusions begin after `step`."""
     known, wanted = _of_same_tokens(stock, saved), stock.excluded or Exclusions(())
     if not (known or stock.excluded):
         return stock
@@ -71,5 +71,5 @@ def exclusion_report(excluded: Exclusions) -> dict[str, Any]:
 
 
 def _of_same_tokens(stock: SourceIdentity, others: Mapping[str, SourceIdentity]) -> dict[str, Exclusions]:
-    """Under whichever name, so that renaming a source brings nothing back."""
+    """Finds the exclusions of every source with the same tokens, so that renaming a source does not undo them."""
     return {name: other.excluded for name, other in others.items() if other.excluded and not other.change_to(stock)}

@@ -16,13 +16,13 @@ REMOTE = "remote:"
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """Where a source was and what its files were, when a job last opened it. It has no part in deciding the batches."""
+    """A source's location and files when a job last opened it. This does not affect the batches."""
 
     root: str
     """A folder, or `REMOTE` and a hash of a URL."""
     stamps: tuple[str, ...]
     checksums: tuple[str, ...]
-    """For each shard, those of its tokens, index and mask, joined by slashes. Empty where they are not known."""
+    """For each shard, the checksums of its tokens, index and mask, joined by slashes. Empty if unknown."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Exclusions:
     """The documents of a source that a run leaves out."""
 
     since: tuple[tuple[int, str], ...]
-    """Sets of spans as text, each after the first step that leaves them out."""
+    """Pairs of a first step and the encoded spans that are excluded from that step on."""
     listed: str = ""
     """A hash of the list that was last looked up. The next two count and quote its entries that name nothing."""
     unmatched: int = 0
@@ -45,7 +45,7 @@ class Exclusions:
         return joined(spans for _, spans in self.sets)
 
     def first_step(self, token: int) -> int | None:
-        """From which the document that holds this token is out."""
+        """The step from which the document that holds this token is excluded, or None."""
         for step, spans in self.sets:
             if (after := bisect_right(spans, token, key=lambda span: span[0])) and token < spans[after - 1, 1]:
                 return step
@@ -77,7 +77,7 @@ class SourceIdentity:
     shards: tuple[ShardIdentity, ...] = ()
     boundaries: str = "none"
     tokenizer: str | None = field(default=None, compare=False)
-    """Its identity, where that is known. In a recipe it is that of the run's, which may have more tokens."""
+    """The tokenizer's identity, if known. A recipe stores that of the run's tokenizer, which may have more tokens."""
     bos_id: int | None = field(default=None, compare=False)
     loss: LossRule | None = None
     in_text: tuple[int, ...] | None = field(default=None, compare=False)
@@ -93,7 +93,7 @@ class SourceIdentity:
         )
 
     def files_fit(self) -> bool:
-        """Whether its record of files, which may come from a damaged file, is one of these shards."""
+        """Whether `files`, which may come from a damaged recipe, has one well-formed entry for each shard."""
         return self.files is None or (
             len(self.files.stamps) == len(self.files.checksums) == len(self.shards)
             and all(not checksums or checksums.count("/") == 2 for checksums in self.files.checksums)

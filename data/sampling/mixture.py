@@ -1,4 +1,4 @@
-"""Which source each row comes from, in exact integer arithmetic and with no table.
+"""The data mixture: decides which source each row comes from, in exact integer arithmetic and with no stored index.
 
 The sources, sorted by name, are the leaves of a balanced binary tree. Of the first n rows that reach a node,
 floor(n * share) go left, where share is the left side's part of the node's weight. So a source's count is never further
@@ -22,7 +22,7 @@ _Node = str | _Split
 
 
 def shares(weights: Mapping[str, float]) -> dict[str, Fraction]:
-    """Weights count as the decimals that they are written as."""
+    """Normalizes the weights. Each is taken as the exact decimal that was written, not as a binary float."""
     exact = {name: Fraction(repr(weight)) for name, weight in sorted(weights.items()) if weight > 0}
     total = sum(exact.values())
     return {name: weight / total for name, weight in exact.items()}

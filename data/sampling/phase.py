@@ -1,4 +1,4 @@
-"""A stretch of steps with one set of settings, and the closed forms that say what each of its rows reads."""
+"""A phase is a range of steps with the same settings. This computes what each of its rows reads, in closed form."""
 
 import functools
 import math
@@ -14,13 +14,13 @@ from longstride.data.sampling.permutation import Permutation, window_at
 from longstride.data.sampling.schedule import Settings
 
 LARGEST = 2**100
-"""No count in a sound recipe comes near this."""
+"""An upper bound on every count in a valid recipe."""
 
 
 class Row(NamedTuple):
     source: str
     start: int
-    """Its first token's number in the source. It reads seq_len + 1 tokens."""
+    """The index of the row's first token in the source. The row reads seq_len + 1 tokens."""
     epoch: int
     window: int
 
@@ -31,11 +31,11 @@ class Phase:
     tokens_before: int
     settings: Settings
     windows: dict[str, int]
-    """Of each source in the mixture, at this sequence length."""
+    """The number of windows in each source of the data mixture, at this sequence length."""
     origins: dict[str, Fraction]
-    """The epochs that each source had behind it when this mixture began."""
+    """The epochs of each source that had been read when this data mixture began."""
     first_row: int
-    """The rows that the mixture had given before `first_step`. It outlasts a change of batch size, or a jump."""
+    """The rows that this data mixture had given before `first_step`. A new batch size or a skip does not reset it."""
 
     @functools.cached_property
     def _mixture(self) -> Mixture:
@@ -46,8 +46,8 @@ class Phase:
         """Each source's starting cursor, in windows. A new sequence length keeps its fraction of the epoch."""
         return {name: math.ceil(self.origins.get(name, 0) * count) for name, count in self.windows.items()}
 
-    def is_sound(self, sources: Iterable[str]) -> bool:
-        """Whether its numbers, which may come from a damaged file, are such as a run of these sources can have."""
+    def is_valid(self, sources: Iterable[str]) -> bool:
+        """Whether the phase, which may come from a damaged file, is possible for a run of these sources."""
         settings = self.settings
         sizes = settings.batch_size, settings.seq_len, self.first_step, *self.windows.values()
         places: list[int | Fraction] = [self.tokens_before, self.first_row, *self.origins.values()]

@@ -51,7 +51,7 @@ def _change(phases: list[Phase], step: int, settings: Settings, stocks: Mapping[
 
 
 def _jump(phases: list[Phase], jump: Jump, stocks: Mapping[str, SourceIdentity]) -> None:
-    """The cursors move to where they would stand after the skipped steps. Every change keeps its step."""
+    """Skips data: the cursors move to where they would be after the skipped steps. Later phases keep their steps."""
     after, end = jump.after_step, jump.after_step + jump.steps
     here = phase_at(phases, after + 1)
     landing = phase_at(phases, end).followed_by(end, here.settings, here.windows)

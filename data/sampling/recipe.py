@@ -1,4 +1,5 @@
-"""Everything that decides the batches, with its history. A batch is a pure function of a recipe and a step."""
+"""The recipe: everything that decides the batches, with its history. A batch depends only on the recipe and the
+step."""
 
 import functools
 import logging
@@ -30,25 +31,25 @@ from longstride.data.sampling.schedule import (
 
 log = logging.getLogger(__name__)
 _VERSIONS = {"version": (1, 2, 3), "order_version": (ORDER_VERSION,)}
-"""Version 2 is that of a recipe with a stage, and 3 that of one with exclusions."""
+"""A recipe is written as version 3 if it has exclusions, as 2 if it has a stage, and otherwise as 1."""
 
 
 class Drawn(NamedTuple):
     tokens: int
-    """Trained on."""
+    """The tokens that were trained on."""
     epochs: float
-    """Windows passed, skipped ones included, over the windows that the source has."""
+    """The windows read or skipped, divided by the windows in the source."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A corpus that has moved gives an equal recipe."""
+    """The sources (`stocks`), the declared schedule and the phases. It is equal for a corpus that has only moved."""
 
     stocks: dict[str, SourceIdentity]
     schedule: Schedule
     """What the config declared at the latest start."""
     jumps: tuple[Jump, ...]
-    """Those made by `skipping`, which no config declares."""
+    """The skips that the run made itself with `skipping`, and that no config declares."""
     phases: tuple[Phase, ...]
     """What the run has read and will read. The last goes on for ever."""
 
@@ -125,7 +126,7 @@ class Recipe:
         return replace(self, jumps=(*self.jumps, Jump(after_step, steps)))._laid_out_after(after_step)
 
     def with_tokenizer(self, identity: str | None) -> "Recipe":
-        """For a tokenizer that is known to extend each source's own."""
+        """Records the run's tokenizer in each source. The caller has checked that it extends each source's own."""
         known = {name: replace(s, tokenizer=identity) for name, s in self.stocks.items() if s.tokenizer and identity}
         return replace(self, stocks=self.stocks | known)
 
@@ -150,7 +151,7 @@ class Recipe:
                 f"The data recipe is damaged at {'.'.join(map(str, error.errors()[0]['loc']))}."
             ) from error
         starts = [phase.first_step for phase in recipe.phases]
-        if starts[:1] != [1] or starts != sorted(starts) or not all(p.is_sound(recipe.stocks) for p in recipe.phases):
+        if starts[:1] != [1] or starts != sorted(starts) or not all(p.is_valid(recipe.stocks) for p in recipe.phases):
             raise InputError("The data recipe is damaged at phases.")
         if not all(0 <= stock.tokens < LARGEST and stock.files_fit() for stock in recipe.stocks.values()):
             raise InputError("The data recipe is damaged at stocks.")
@@ -171,7 +172,7 @@ def build_recipe(
     batch_size: int,
     excluded: Mapping[str, Exclusions] | None = None,
 ) -> Recipe:
-    """The sources' lists under `exclude` are looked up here, unless that has been done and is given as `excluded`."""
+    """Builds a new run's recipe. Each source's `exclude` list is looked up here, unless `excluded` is given."""
     excluded = find_exclusions(config, catalog, {}) if excluded is None else excluded
     stocks = {name: replace(SourceIdentity.of(s), excluded=excluded.get(name)) for name, s in catalog.sources.items()}
     recipe = recipe_from_stocks(config, stocks, seed=seed, batch_size=batch_size)
@@ -179,7 +180,7 @@ def build_recipe(
 
 
 def recipe_from_stocks(config: DataConfig, stocks: dict[str, SourceIdentity], *, seed: int, batch_size: int) -> Recipe:
-    """A plan needs no corpus: `SourceIdentity(tokens)` will do for each source."""
+    """Builds a recipe without opening a corpus. `SourceIdentity(tokens)` is enough for each source."""
     return Recipe(stocks, declared_schedule(config, seed=seed, batch_size=batch_size), (), ())._laid_out_after(0)
 
 
@@ -227,7 +228,7 @@ def _with_loss_rule(name: str, stock: SourceIdentity, before: SourceIdentity | N
 
 
 def _differences(saved: Recipe, wanted: Recipe, step: int, read: dict[str, SourceIdentity]) -> list[str]:
-    """The past may be declared as it was at the latest start, or as it really went."""
+    """Lists how the config differs on past steps. It may match the previous config, or what was really trained."""
     declared, asked = (_past(timeline(recipe.schedule, saved.steps_in), step) for recipe in (saved, wanted))
     start = saved.stage_start
     trained = {

@@ -1,7 +1,7 @@
-"""How much text is read twice within one epoch, because the order changed while the epoch was under way.
+"""Estimates how much text is read twice in one epoch, because the order changed in mid-epoch.
 
-Another sequence length, seed or source name gives an order that is independent of the one before. So a phase meets text
-that the other orders have covered at just the rate at which they have covered the source.
+Another sequence length, seed or source name gives an independent order. So if earlier orders have covered a share of
+the source, the same share of what the new order reads is a repeat.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""What a run will read, in sum and row by row. Both come from the recipe's closed forms: nothing is replayed."""
+"""The reports of `data plan` and `data show`. Both are computed from the recipe, without replaying any step."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -67,7 +67,7 @@ def _phase_report(recipe: Recipe, phase: Phase, last_step: int, again: dict[str,
 
 
 def row_reports(steps: StepReader, step: int, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
-    """All rows are read and checked at once, but spelt out one by one, since a batch can hold millions of tokens."""
+    """Reads and checks all rows at once, but yields their reports one by one, since a batch can be very large."""
     request = steps.request(step)
     windows = steps.fetch(request)
     numbers: Sequence[int] = steps.rows(steps.recipe.shape(step)[0])

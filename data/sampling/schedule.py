@@ -20,7 +20,7 @@ class Settings:
     seq_len: int
     packing: Packing
     weights: dict[str, float]
-    """Only those above zero."""
+    """The weights of the sources, without those that are zero."""
 
     def differences(self, other: "Settings") -> Iterator[str]:
         keys = {"seed": "data.seed or run.seed", "batch_size": "batch size", "seq_len": "data.seq_len"}
@@ -73,7 +73,8 @@ class Schedule:
     """The step after which `first` holds: 0, or where a stage begins."""
 
     def begun_after(self, step: int, tokens: int) -> "Schedule":
-        """A config's schedule as that of a stage. Its changes count from there; its skips name steps, and stay."""
+        """Shifts the schedule to a stage that begins here. Phases count from the stage's start; skips keep their
+        steps."""
         before = {"steps": step, "tokens": tokens}
         changes = (replace(c, after=Span(c.after.amount + before[c.after.unit], c.after.unit)) for c in self.changes)
         return replace(self, changes=tuple(changes), start=step)
@@ -111,7 +112,7 @@ def timeline(schedule: Schedule, steps_in: Callable[[Span], int]) -> Iterator[tu
 
 
 def settings_differences(old: Mapping[int, Settings], new: Mapping[int, Settings]) -> list[str]:
-    """Between two histories of settings by first step, which start at the same step or are empty."""
+    """Lists the differences between two histories, which map first steps to settings and start at the same step."""
     found: dict[str, int] = {}
     before = after = None
     for step in sorted(old.keys() | new.keys()):

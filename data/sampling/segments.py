@@ -1,4 +1,4 @@
-"""Estimates how often a batch will have a row of many segments, from a bounded sample of each source's rows."""
+"""Estimates how often a batch will have a row with more than `model.max_documents` documents, by sampling rows."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from longstride.data.sampling.recipe import Recipe
 
 SAMPLE_ROWS, SAMPLE_TOKENS, SAMPLE_SECONDS = 2**14, 2**25, 5.0
 RARE = 0.01
-"""The share of steps that may be over a cap that we suggest."""
+"""`data plan` suggests a cap that at most this share of steps would exceed."""
 
 Sample = dict[tuple[str, int], list[int]]
 """For each source and sequence length, the segments in each row that was read."""
@@ -27,7 +27,7 @@ Sample = dict[tuple[str, int], list[int]]
 def segment_report(
     recipe: Recipe, catalog: Catalog, config: DataConfig, last_step: int, cap: int
 ) -> dict[str, Any] | None:
-    """None if attention does not keep documents apart. Rows that are too rare for the sample count as absent."""
+    """Returns the estimate, or None without document masking. Rows too rare to be sampled are missed."""
     start, stretches = recipe.stage_start, recipe.stretches(last_step)
     phases = [(phase, last) for phase, last in stretches if last > start and phase.settings.packing.mask_attention]
     if not phases:
@@ -70,8 +70,8 @@ def _chance_in_a_batch(phase: Phase, rows_over: dict[tuple[str, int], float]) ->
 
 
 def _sample(reader: RowReader, catalog: Catalog, phases: list[Phase]) -> Sample:
-    """Each source gets as many rows, since a small one can put a row in every batch. They are read in turns, so
-    that a slow store leaves a smaller sample of each."""
+    """Samples equally from each source, since even a small one can put a row in every batch. The sources take turns, so
+    that a slow store shrinks every sample alike."""
     parts = {
         (name, phase.settings.seq_len): phase for phase in phases for name in phase.windows.keys() & catalog.sources
     }

@@ -1,4 +1,4 @@
-"""What one process reads at each step, straight from the shards."""
+"""Reads one process's rows of a step directly from the shards."""
 
 import functools
 from collections.abc import Callable, Sequence

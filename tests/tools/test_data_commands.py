@@ -94,7 +94,7 @@ def test_plan_gives_the_worked_mixture_and_fails_past_a_limit_on_epochs(tmp_path
     ]
     assert [source["epochs"] for source in report] == pytest.approx([1.25, 6, 4], rel=2e-4)
     result = call("data", "plan", config, "data.max_epochs=5").expect(2)
-    assert "share asked" in result.out and "source b would be read for 6" in result.err
+    assert "target share" in result.out and "source b would be read for 6" in result.err
     assert not (tmp_path / "run").exists()
 
 

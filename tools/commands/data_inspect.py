@@ -15,20 +15,24 @@ _PROBLEMS_SHOWN = 20
 @data_app.command()
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, file, glob, Megatron prefix or URL.")],
-    dtype: Annotated[str | None, typer.Option(help="The tokens' width, like uint16, if the files lack it.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The token type, like uint16, if the files lack it.")] = None,
     eos_id: Annotated[int | None, typer.Option(help="The id that ends a document.")] = None,
     bos_id: Annotated[int | None, typer.Option(help="The id that starts a document.")] = None,
-    boundaries: Annotated[str, typer.Option(help="auto, or separator to leave the index unread.")] = "auto",
-    tokenizer: Annotated[str | None, typer.Option(help="To decode with, if the corpus does not hold its own.")] = None,
-    vocab_size: Annotated[int | None, typer.Option(min=1, help="Check that ids are below this.")] = None,
-    samples: Annotated[int, typer.Option(min=0, max=1000, help="Documents to show.")] = 3,
-    verify: Annotated[bool, typer.Option("--verify", help="Read everything: checksums, ids and indexes.")] = False,
+    boundaries: Annotated[str, typer.Option(help="auto, or separator to ignore the index.")] = "auto",
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer for decoding, if the corpus has none.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(min=1, help="Check that token ids are below this.")] = None,
+    samples: Annotated[int, typer.Option(min=0, max=1000, help="How many documents to show.")] = 3,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every checksum, id and index entry.")] = False,
     storage_option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For a URL's file system, like endpoint_url=...")
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An fsspec option, like endpoint_url=URL.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Describe and check token shards: format, counts, document lengths, separator and samples."""
+    """Describe and check token shards: format, counts, document lengths, separator and samples.
+
+    Without --verify, lengths come from the first 2^27 tokens. Damage that only --verify finds exits 1. A source that a
+    run would refuse at start-up exits 2.
+    """
     from longstride.data.base.files import Files
     from longstride.data.config import SourceConfig
     from longstride.data.corpus.catalog import check_boundaries, check_tokenizers, open_source

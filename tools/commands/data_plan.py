@@ -17,7 +17,7 @@ from longstride.tools.console import (
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("source", "stock", "share asked", "share got", "tokens drawn", "epochs")
+_COLUMNS = ("source", "size", "target share", "actual share", "tokens drawn", "epochs")
 _PHASES_SHOWN = 16
 _MANY_STEPS = 0.05
 
@@ -31,7 +31,11 @@ def plan(
     accept_changes: AcceptChangesOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a run will read, for each source and phase, and at what learning rate."""
+    """Show what a run will read: each source's share, tokens and epochs in each phase, and the learning rate.
+
+    It also shows skipped data, excluded documents and text that is read twice in an epoch. It warns if a sample of rows
+    suggests that 5% of steps or more will exceed model.max_documents. If the run has begun, its history counts.
+    """
     from longstride.data.sampling.reports import plan_report
     from longstride.data.sampling.segments import segment_report
     from longstride.trainer.run.outcome import Start
@@ -78,7 +82,7 @@ def _print(report: dict[str, Any]) -> None:
             f"Whole run: {report['steps']:,} steps, {format_count(report['tokens'])} tokens", report["sources"]
         )
     rates = [(f"{at['step']:,}", format_count(at["tokens"]), f"{at['lr']:.3g}") for at in report["learning_rate"]]
-    print_table(("step", "tokens", "rate"), rates, title="Learning rate")
+    print_table(("step", "tokens", "learning rate"), rates, title="Learning rate")
     if found := report["max_documents"]:
         print(f"Most documents in a row, among {found['rows_sampled']:,} sampled: {found['most_in_a_row']:,}")
 

@@ -28,34 +28,34 @@ def prepare(
             help="JSON, CSV, Parquet, Arrow, WARC, text or HTML: files, folders, globs or URLs. Then any settings.",
         ),
     ],
-    out: Annotated[str, typer.Option(metavar="DIR", help="Gets train/, validation/ and the report.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write the corpus and its report to.")],
     tokenizer: Annotated[
         str | None, typer.Option(metavar="T", help="`bytes`, a tokenizer's file or folder, or a Hugging Face name.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in YAML.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")] = None,
     text_field: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="The field with the text or ids (text). Several are joined."),
+        typer.Option(metavar="NAME", help="The field to read, by default text. Repeat it to join several."),
     ] = None,
     bos: Annotated[bool, typer.Option("--bos", help="Start each document with BOS.")] = False,
     validation: Annotated[str | None, typer.Option(metavar="FRACTION", help="Share of documents to hold out.")] = None,
-    split_by: Annotated[str | None, typer.Option(metavar="cluster|source|time", help="What is held out whole.")] = None,
+    split_by: Annotated[str | None, typer.Option(metavar="cluster|source|time", help="The unit to hold out.")] = None,
     benchmark: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Report documents that overlap it. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Report documents that overlap this benchmark. May be repeated."),
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Count and list bad records, and go on.")] = False,
     row_length: Annotated[
         str | None,
         typer.Option(metavar="N", help="Pack by best fit, so that rows of N tokens split no document that fits."),
     ] = None,
-    workers: Annotated[str | None, typer.Option(metavar="N", help="Tasks at a time (one for each core).")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the corpus that DIR holds.")] = False,
+    workers: Annotated[str | None, typer.Option(metavar="N", help="Parallel tasks; by default one per core.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start again, and replace the corpus in DIR.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn text into shards, with provenance, deduplication and a split that does not leak.
+    """Turn text, conversations or token ids into shards, with provenance, deduplication and a validation split.
 
-    Run the same command again to resume. Settings are in the sections tokenizer, input, fields, defaults, clean,
-    filters, dedup, validation, contamination, shards and executor; docs/prepare.md lists their keys.
+    Run the same command again to resume. docs/reference/prepare-settings.md lists the settings.
     """
     overrides = [argument for argument in arguments if _is_override(argument)]
     inputs = [argument for argument in arguments if argument not in overrides]
@@ -89,7 +89,7 @@ def prepare(
 
 
 def _is_override(argument: str) -> bool:
-    """A path may look like one, as the folders of a partitioned table do: `year=2024/*.parquet`."""
+    """Whether an argument is KEY=VALUE. An existing path is not, even one like `year=2024/*.parquet`."""
     return (
         bool(_OVERRIDE.fullmatch(argument))
         and not os.path.lexists(argument)

@@ -16,16 +16,20 @@ log = logging.getLogger(__name__)
 def redact(
     corpus: Annotated[str, typer.Argument(metavar="CORPUS", help="The --out of `data prepare`, or a source's path.")],
     documents: Annotated[
-        Path, typer.Option(metavar="FILE", help="Ids, URLs or SHA-256s, one a line; without provenance, numbers.")
+        Path, typer.Option(metavar="FILE", help="The documents to blank, listed as for a source's exclude.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, best on the same file system.")],
     dtype: Annotated[str | None, typer.Option(help="The source's dtype, if the config gives one.")] = None,
-    eos_id: Annotated[int | None, typer.Option(help="The source's eos_id, likewise.")] = None,
-    bos_id: Annotated[int | None, typer.Option(help="The source's bos_id, likewise.")] = None,
-    boundaries: Annotated[str, typer.Option(help="The source's boundaries, likewise.")] = "auto",
+    eos_id: Annotated[int | None, typer.Option(help="The source's eos_id, if the config gives one.")] = None,
+    bos_id: Annotated[int | None, typer.Option(help="The source's bos_id, if the config gives one.")] = None,
+    boundaries: Annotated[str, typer.Option(help="The source's boundaries, as in the config.")] = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Write a copy of a corpus with some documents blanked, which a run takes as the same source."""
+    """Write a copy of a corpus with some documents blanked. A run accepts the copy as the same source.
+
+    The corpus must be on a file system, and is not changed. Unchanged shards become hard links. If no entry matches, or
+    a shard to be rewritten fails its checksum, nothing is written and the command exits 2.
+    """
     import_extra("pyarrow", "prepare")
     from longstride.data.config import SourceConfig
     from longstride.data.prepare import redaction
@@ -44,4 +48,4 @@ def redact(
     above = Path(config.path).parent
     print(f"Blanked {report['documents']:,} documents, with {report['tokens']:,} tokens. Shards: {shards}.")
     old = above if (above / "report.json").exists() else corpus  # A split's samples are in the report above it.
-    print(printable(f"Give the run its path in {out}. The text is gone once you have deleted {old}."))
+    print(printable(f"Change the run's paths to the copy in {out}. The text is gone once you have deleted {old}."))

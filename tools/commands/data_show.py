@@ -29,7 +29,7 @@ def show(
     overrides: OverridesArgument = None,
     step: Annotated[int, typer.Option(min=1, max=2**53, help="The step whose batch to show, from 1.")] = 1,
     row: Annotated[list[int] | None, typer.Option(min=0, help="Only this row, from 0. May be repeated.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Leave out no row and no position.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show every row and every position.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show a step's batch: tokens, text, labels, positions, documents and masks. Needs no devices."""
@@ -63,7 +63,7 @@ def show(
 
 
 def _print_json(heading: dict[str, int], rows: Iterable[dict[str, Any]]) -> None:
-    """Row by row: a whole batch as Python lists could take gigabytes."""
+    """Prints row by row, since a whole batch as Python lists could take gigabytes."""
     from pydantic_core import to_json
 
     def encode(value: object) -> str:

@@ -23,14 +23,18 @@ def trace(
     row: Annotated[int | None, typer.Option(min=0, help="Only this row of the step, from 0.")] = None,
     document: Annotated[
         str | None,
-        typer.Option("--document", metavar="ID|URL|SHA256", help="Show the steps that read it."),
+        typer.Option("--document", metavar="ID|URL|SHA256", help="Show the steps that read this document."),
     ] = None,
-    until: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Look this far (the run's length).")] = None,
+    until: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Search only up to this step.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find where a step's tokens came from, or which steps read a document, without replaying the run."""
+    """Find which documents a step reads, or which steps read a document, without replaying the run.
+
+    A document's steps include those of its exact copies, and steps still to come. A SHA-256 may be cut to 12 digits. A
+    source that has left the config is traced in its last local folder, which needs only its manifest and provenance.
+    """
     if (step is None) == (document is None) or (row if step is None else until) is not None:
-        raise InputError("Give either --step N, with --row R if you like, or --document ID, with --until STEP.")
+        raise InputError("Give either --step N [--row R] or --document ID [--until STEP].")
     import_extra("pyarrow", "prepare")
     from longstride.data.prepare.trace import lost_source, trace_document, trace_step
 
@@ -47,7 +51,7 @@ def trace(
 
 
 def _open(run: str, overrides: list[str]) -> "RunData":
-    """A run folder answers by the recipe that it recorded, and only over the corpus that it read."""
+    """Opens a config, or a run folder with its recorded recipe. Refuses a corpus that has changed since."""
     from longstride.data.corpus.catalog import open_catalog
     from longstride.data.sampling.identity import SourceIdentity, check_unchanged
     from longstride.trainer.config.foreign import saved_config
