@@ -2,8 +2,23 @@
 
     python benchmarks/gpu.py [--tiny] [--out DIR] [--only PART]...
 
-docs/gpu.md describes the parts. One that fails does not stop the others. It needs no network. `--tiny` rehearses it all
-on a CPU, where the figures mean nothing.
+It needs no network. A part that fails does not stop the others. Logs and results.json go to runs/gpu-DATE, or --out.
+`--tiny` rehearses it all on a CPU with the `compile` extra, where the figures mean nothing.
+
+  tests            tests/gpu: cuDNN is chosen, gradients match a float32 Llama's, and nothing leaks between documents
+  drill            `longstride drill` on a small model, with dropout and xla.deterministic
+  135m             200 steps with a SIGKILL: repeated steps must have the same batches, and a loss within 5%
+  stream           the speed, MFU and profile of `1b`, on 16 rows of 4,096 tokens a step
+  fp8              like stream, with model.fp8
+  experts          like stream, with 4 layers of `30b-a3b` that have 64 experts each
+  documents        like stream, with document packing, and what a save costs
+  deterministic    like documents, with xla.deterministic: a second process must repeat the steps bit for bit
+  scan             stream's model in plain JAX, with a differentiated `lax.scan` in place of our layer loops
+  pytorch          stream's model in PyTorch, compiled and tuned as TorchTitan is
+  pytorch-experts  the same for the model of experts, with PyTorch's grouped matmul
+
+A speed is from the median of steps 4 to 10. A profile covers steps 13 and 14, and the part's kernels.tsv lists its
+kernels. `compile`'s estimate is shown beside the measurements.
 """
 
 import argparse
