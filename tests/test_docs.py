@@ -52,6 +52,12 @@ def test_from_text_to_a_model_and_on_from_that_model():
     assert read_tensors("continued-model").keys() == read_tensors("manual-model").keys()
 
 
+def test_preparing_a_corpus():
+    output = follow("guides/prepare-a-corpus.md")
+    shown = re.findall(r"```text\n(.*?)```", (DOCS / "guides/prepare-a-corpus.md").read_text(), re.DOTALL)
+    assert shown and all(line in output for block in shown for line in block.splitlines())
+
+
 @pytest.mark.usefixtures("one_device")
 def test_training_on_megatron_shards():
     Path("shards").mkdir()
