@@ -122,6 +122,8 @@ class CacheConfig(Section):
 
 
 class DataConfig(Section):
+    """The `data:` section of a config. It takes the same keys and values as the YAML."""
+
     seq_len: ByEffect[Size] = Field(default=256, le=MAX_SEQ_LEN)
     """The sequence length: the number of tokens in each row of a batch."""
     packing: ByEffect[Literal["document", "stream"]] = "document"

@@ -12,6 +12,8 @@ from longstride.data.sampling.step_reader import RowChoice, StepReader
 
 
 class Loaded(NamedTuple):
+    """What a `Loader` yields: a step's number, from 1, its batch, and the state from which to resume after it."""
+
     step: int
     batch: Batch
     state: dict[str, Any]
@@ -38,7 +40,11 @@ class _Batches:
 
 
 class Loader:
-    """Yields this process's rows of each step after `state`. An error in a batch is raised when its step comes."""
+    """A prefetching iterator of `(step, batch, state)`, up to `last_step`. A read error is raised at its own step.
+
+    `rows(batch_size)` gives the rows that this process needs. Pass an earlier `state` to resume after that step, on any
+    number of hosts.
+    """
 
     def __init__(
         self,
@@ -80,6 +86,7 @@ class Loader:
         return {"bytes_fetched": self._steps.reader.files.bytes_fetched, "cached_steps": ahead}
 
     def close(self) -> None:
+        """Stops the background threads and closes the files."""
         self._iterator.close()
         if self._cache:
             self._cache.close()

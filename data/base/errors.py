@@ -16,7 +16,7 @@ class Exit(IntEnum):
 
 
 class LongstrideError(Exception):
-    """A failure whose message says what is wrong, where, and what to do. It is shown without a traceback."""
+    """A failure whose message says what is wrong, where, and what to do. `exit_code` is the command's exit code."""
 
     exit_code = Exit.CRASH
 

@@ -55,6 +55,7 @@ class Catalog:
 
 
 def open_catalog(config: DataConfig, vocab_size: int | None) -> Catalog:
+    """Lists and checks every source's shards. Raises if one is damaged, or does not fit `vocab_size` or the others."""
     if not config.sources:
         raise InputError("data.sources is empty. Name one, like: data: {sources: {web: {path: corpus/web}}}")
     patience = min(config.patience, FIRST_PATIENCE)

@@ -91,6 +91,7 @@ class Recipe:
         return sorted(found for phase, last in stretches for found in phase.readers(source, first, stop, last))
 
     def tokens_after(self, step: int) -> int:
+        """The number of tokens in steps 1 to `step`."""
         return self.phase_at(step).tokens_after(step)
 
     def steps_for(self, tokens: int) -> int:
@@ -172,7 +173,10 @@ def build_recipe(
     batch_size: int,
     excluded: Mapping[str, Exclusions] | None = None,
 ) -> Recipe:
-    """Builds a new run's recipe. Each source's `exclude` list is looked up here, unless `excluded` is given."""
+    """Builds the recipe, which decides what every step reads. `batch_size` is the global one, in rows.
+
+    Each source's `exclude` list is looked up here, unless the result is passed as `excluded`.
+    """
     excluded = find_exclusions(config, catalog, {}) if excluded is None else excluded
     stocks = {name: replace(SourceIdentity.of(s), excluded=excluded.get(name)) for name, s in catalog.sources.items()}
     recipe = recipe_from_stocks(config, stocks, seed=seed, batch_size=batch_size)
