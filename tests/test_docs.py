@@ -139,6 +139,12 @@ def test_stages_that_are_each_killed_end_with_the_same_average(tmp_path):
     assert locate("again").arrays == locate("models/mean").arrays
 
 
+def test_planning_a_run():
+    output = " ".join(follow("guides/plan-a-run.md").split())
+    shown = re.findall(r"^(?:The best:|Time with them|warning:).*", (DOCS / "guides/plan-a-run.md").read_text(), re.M)
+    assert len(shown) == 3 and all(" ".join(line.split()) in output for line in shown) and "Passed." in output
+
+
 @pytest.mark.slow
 def test_a_first_slurm_job(tmp_path):
     with slurm_cluster(tmp_path) as slurm:

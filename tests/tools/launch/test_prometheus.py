@@ -66,7 +66,7 @@ def test_a_runs_name_stays_text_and_a_missing_run_hides_no_other(run, tmp_path):
 def test_the_rules_and_the_dashboard_use_only_metrics_that_exist_and_the_docs_list_all(run):
     exported = {key[0] for key in samples(call("status", run, "--prometheus").out)}
     assert set(re.findall(r"longstride_(\w+)", " ".join([*QUERIES, *(rule["expr"] for rule in RULES)]))) <= exported
-    assert exported <= set(re.findall(r"`(\w+)[`{]", (DEPLOY.parent / "docs/monitoring.md").read_text()))
+    assert exported <= set(re.findall(r"`longstride_(\w+)", (DEPLOY.parent / "docs/reference/metrics.md").read_text()))
     tested = set(re.findall(r"alertname: (\w+)", (DEPLOY / "prometheus-rules-test.yaml").read_text()))
     assert tested == {rule["alert"] for rule in RULES}
 
