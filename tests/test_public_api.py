@@ -11,21 +11,24 @@ from longstride.tools import api as tools_api
 from longstride.trainer import api as trainer_api
 
 ROOT = Path(__file__).parent.parent
-PAGE = (ROOT / "docs/api.md").read_text()
+GUIDE = (ROOT / "docs/guides/python.md").read_text()
+REFERENCE = (ROOT / "docs/reference/python-api.md").read_text()
 
 
 def example_under(heading):
-    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 
 
 @pytest.mark.usefixtures("one_device")
-def test_the_notebook_trains_evaluates_and_exports_the_better_run(tmp_path, monkeypatch):
+def test_the_notebook_trains_evaluates_exports_and_loads_the_better_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example_under("In a notebook"), found := {})
     curve, best = found["curve"], found["best"]
     assert best == str(tmp_path / "runs/lr-0.01") and len(curve) == 20 and curve[-1] == found["losses"][best]
     assert found["result"]["sets"]["code"]["loss"] < curve[0]
     assert found["exported"]["dtype"] == "bfloat16" and Path("best-model/model.safetensors").exists()
+    exec(example_under("Load a model"), found)
+    assert found["logits"].shape == (1, 7, 320)
 
 
 def test_the_example_runs_and_resumes_to_the_same_weights(tmp_path, monkeypatch):
@@ -41,7 +44,7 @@ def test_the_example_runs_and_resumes_to_the_same_weights(tmp_path, monkeypatch)
 
 def test_every_public_name_is_documented():
     names = data_api.__all__ + trainer_api.__all__ + tools_api.__all__
-    assert [name for name in names if not re.search(rf"\b{name}\b", PAGE)] == []
+    assert [name for name in names if not re.search(rf"\n### {name}\n\n```py\n[^`]+```\n\n[^#]", REFERENCE)] == []
 
 
 def test_the_wheel_lists_every_package():

@@ -142,7 +142,7 @@ def test_a_service_that_quotes_its_secrets_leaks_nothing(planted, failing):
     }[failing]
     planted.command("train", *planted.config, override, code=code, WANDB_MODE="online")
     for own_log in planted.run.glob("wandb/run-*/logs/debug-internal.log"):
-        own_log.unlink()  # W&B's own process copies its server's answers there, as docs/tracking.md says.
+        own_log.unlink()  # W&B's own process copies its server's answers there, as the tracking guide says.
     assert planted.service.heads and planted.leaks() == {}
 
 
