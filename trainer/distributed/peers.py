@@ -26,9 +26,9 @@ _GROUP = 30
 
 
 class Peers:
-    """One conversation: every rank makes the same calls on it, in the same order, from one thread at a time.
+    """Lets a job's processes agree on things. Get one from `Peers.of_this_job()`. `Peers()` is a job of one process.
 
-    Values travel as JSON. `Peers()` is a job of one process.
+    Every rank makes the same calls on it, in the same order, from one thread at a time. Values travel as JSON.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, client: Any = None, timeout: float = 1800.0, name: str = "ls"):
@@ -40,7 +40,7 @@ class Peers:
 
     @classmethod
     def of_this_job(cls, timeout: float = 1800.0) -> "Peers":
-        """For a program that has called `jax.distributed.initialize` itself, or runs alone. Call it once."""
+        """With several processes, call this once after `jax.distributed.initialize`, and pass the result as `peers`."""
         from jax._src.distributed import global_state
 
         return cls(global_state.process_id, global_state.num_processes, global_state.client, timeout)
