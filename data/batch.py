@@ -7,7 +7,7 @@ class Batch(NamedTuple):
     """Five arrays of shape [rows, seq]: NumPy's on the host, JAX's on the devices."""
 
     tokens: Any
-    """int32."""
+    """int32: the token ids that the model reads."""
     labels: Any
     """int32: the next token at each position."""
     positions: Any

@@ -24,7 +24,7 @@ from longstride.trainer.model.random import Key
 
 
 class Transformer(nnx.Module):
-    """A decoder on JAX's default device. It has no dropout and no fp8, which only training uses.
+    """The model as an `nnx.Module` on JAX's default device. It has no dropout and no fp8, which only training uses.
 
     Give it `rngs` for new weights, or `params` as a checkpoint holds them.
     """
@@ -52,7 +52,7 @@ class Transformer(nnx.Module):
         positions: ArrayLike | None = None,
         extras: Extras | None = None,
     ) -> Array:
-        """[rows, seq] ids to float32 [rows, seq, vocab_size] logits.
+        """Maps [rows, seq] token ids to float32 [rows, seq, vocab_size] logits.
 
         A token sees only the earlier ones with the same segment id, and by default a row is one document. By default
         positions count from the start of each document. `extras` collects the parts' own losses.
