@@ -1,7 +1,7 @@
 """What small runs say about larger ones. It times nothing, and each part goes on where it was stopped.
 
 python benchmarks/scaling.py transfer DIR [--optimizer muon --width 16]   the best rate at two widths, 8 times apart
-python benchmarks/scaling.py ladder DIR [--layers 2]                      a forecast, and then the run that it is for
+python benchmarks/scaling.py ladder DIR [--ladder adamw-2]                a forecast, and then the run that it is for
 python benchmarks/scaling.py chinchilla FILE                              a CSV with parameters, tokens and loss
 python benchmarks/scaling.py regmix FOLDER                                RegMix's four CSV files for 1M parameters
 python benchmarks/scaling.py coverage                                     the interval, on 200 simulated laws
@@ -37,11 +37,13 @@ COMMON = {
     "checkpoint": {"every": "never", "keep": 1},
     "log": {"tensorboard": False},
 }
+_MUON = {"optimizer.kind": "muon", "optimizer.lr": 0.016, "model.init_std": 0.1, "train.batch_size": 16}
 LADDERS = {
-    2: ({"optimizer.lr": 3e-3}, (24, 32, 48, 64), (800, 1200, 2000, 3200), 160),
-    1: ({"optimizer.lr": 4e-3, "model.init_std": 0.1}, (16, 24, 32, 48), (500, 800, 1200, 2000), 96),
+    "adamw-2": (2, {"optimizer.lr": 3e-3}, (24, 32, 48, 64), (800, 1200, 2000, 3200), 160, 6400),
+    "adamw-1": (1, {"optimizer.lr": 4e-3, "model.init_std": 0.1}, (16, 24, 32, 48), (500, 800, 1200, 2000), 96, 6400),
+    "muon-1": (1, _MUON, (24, 32, 48, 64), (400, 600, 900, 1400), 144, 4000),
 }
-"""By layers: the settings, the ladder's widths and steps, and the target's width."""
+"""The layers, the settings, the ladder's widths and steps, and the target's width and steps."""
 
 
 def longstride(*arguments: object) -> str:
@@ -87,15 +89,15 @@ def transfer(folder: Path, optimizer: str, width: int) -> None:
     print_table(columns, rows, f"Validation loss with {optimizer}")
 
 
-def ladder(folder: Path, layers: int) -> None:
+def ladder(folder: Path, name: str) -> None:
     """The target's own `forecasts.jsonl` shows the step, 0, at which the forecast was written down."""
     common = write(folder / "common.yaml", COMMON)
-    keys, dims, steps, target_dim = LADDERS[layers]
+    layers, keys, dims, steps, target_dim, target_steps = LADDERS[name]
     keys = keys | {"model.layers": layers, "model.base": f"{{dim: 32, layers: {layers}}}"}
     sizes = write(folder / "sizes.yaml", {f"dim-{dim}": size(dim) for dim in dims})
     lengths = "train.length=" + ",".join(f"{count} steps" for count in steps)
     print(longstride("sweep", common, "--out", folder / "ladder", "--variants", sizes, "--over", lengths, *typed(keys)))
-    target = typed(keys | size(target_dim) | {"train.length": "6400 steps", "run.dir": folder / "target"})
+    target = typed(keys | size(target_dim) | {"train.length": f"{target_steps} steps", "run.dir": folder / "target"})
     target.append("checkpoint.every=2 min")
     if not (folder / "target" / "forecasts.jsonl").exists():
         print(longstride("forecast", folder / "ladder", "--for", common, *target), flush=True)
@@ -155,12 +157,12 @@ def main() -> None:
     parser.add_argument("path", type=Path, nargs="?", default=Path("runs/scaling"))
     parser.add_argument("--optimizer", default="adamw")
     parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--layers", type=int, choices=LADDERS, default=1)
+    parser.add_argument("--ladder", choices=LADDERS, default="muon-1")
     options = parser.parse_args()
     if options.part == "transfer":
         transfer(options.path, options.optimizer, options.width)
     elif options.part == "ladder":
-        ladder(options.path, options.layers)
+        ladder(options.path, options.ladder)
     elif options.part == "coverage":
         coverage()
     else:

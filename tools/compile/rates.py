@@ -1,7 +1,7 @@
 """How long kernels and collectives take on a cluster, by what others have measured. Imports no JAX.
 
-Each figure is a pair, the best and the worst of the published measurements, and docs/estimate.md gives its source.
-None is fitted to a whole training step, so that whole steps can test them.
+Each figure is a pair, the best and the worst of the published measurements, and docs/concepts/estimates.md gives its
+source. None is fitted to a whole training step, so that whole steps can test them.
 """
 
 import functools
@@ -85,7 +85,7 @@ class Transfer(NamedTuple):
 
 
 class Rates:
-    """Of one GPU of a cluster, in FLOP/s, bytes a second and seconds."""
+    """The speeds of one GPU of a cluster, in FLOP/s, bytes a second and seconds."""
 
     def __init__(self, config: Config, target: Target, outlook: float = LIKELY) -> None:
         self._outlook, self._gpu, self._deterministic = outlook, target.gpu, config.xla.deterministic
@@ -114,7 +114,8 @@ class Rates:
         return kernels * self.kernel_seconds + max(flops / rate, size / self.memory)
 
     def attention(self, length: float, head_dim: int, backward: bool) -> float:
-        """Where a query sees half of `length` keys on average. Below the measurements, its fixed cost carries on."""
+        """FLOP/s where a query sees half of `length` keys on average. For rows shorter than any that was measured, the
+        rate is extrapolated."""
         lengths, shares = zip(*sorted(self._measured.attention.items(), reverse=True), strict=True)
         points, costs = [1 / each for each in lengths], [1 / each[backward] for each in shares]
         slope = (costs[-1] - costs[-2]) / (points[-1] - points[-2])

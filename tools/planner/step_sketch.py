@@ -29,6 +29,8 @@ _FP8_PASSES, _LOGIT_PASSES = 5, 5
 """The same count for casts to fp8, and for each logit."""
 _ROUTED_PASSES = (3.1, 5.2)
 """The same count for a token on its way to an expert and back, in the forward and the backward pass."""
+_GATHERED_COST = 1.2
+"""The factor on those passes if the tokens were all-gathered. An all-to-all doubles them."""
 _UPDATE_BYTES = 40
 """Bytes of memory traffic for each weight in the optimizer's update."""
 _SCORE_BYTES = (28, 44)
@@ -192,13 +194,15 @@ class StepSketch:
             before += inward + outward * backward
             after += inward if backward else outward
         if model.experts and part.has_experts:
-            routed = work.rounds * work.rows * model.dim * width
-            sent = (
-                work.rounds * model.experts.exchange_capacity * self._tokens * model.experts.active * model.dim * width
-            )
-            exchange = self._collective(rates, "all-to-all", sent, ("expert",))
+            devices, size = self._mesh["expert"], self._tokens * model.dim * width
+            if model.experts.dispatch_among(devices) == "all_gather":
+                exchange, passes = self._collective(rates, "all-gather", devices * size, ("expert",)), _GATHERED_COST
+            else:
+                sent = work.rounds * model.experts.exchange_capacity * model.experts.active * size
+                exchange, passes = self._collective(rates, "all-to-all", sent, ("expert",)), 2
             before, after = before + exchange * (1 + backward), after + exchange
-            seconds["memory"] += rates.traffic_seconds(_ROUTED_PASSES[backward] * (1 + bool(exchange)) * routed)
+            routed = work.rounds * work.rows * model.dim * width * (passes if exchange else 1)
+            seconds["memory"] += rates.traffic_seconds(_ROUTED_PASSES[backward] * routed)
         return _Sublayer(before, seconds, after, late)
 
     def _attention(self, rates: Rates, backward: bool) -> float:

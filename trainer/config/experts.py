@@ -12,6 +12,7 @@ HOW_EXPERTS_ARE_TRAINED = {
     "bias_rate",
     "z_loss",
     "kernel",
+    "dispatch",
     "exchange_capacity",
     "straight_through",
 }
@@ -59,15 +60,23 @@ class ExpertsConfig(Section):
     """The weight of each router's z-loss. It adds to the gradient, but not to the reported loss."""
     kernel: MayChange[Literal["auto", "grouped", "loop"]] = "auto"
     """The kernel for the experts' matmuls. `auto` takes `grouped` where that can run, and otherwise `loop`."""
+    dispatch: MayChange[Literal["auto", "all_gather", "all_to_all"]] = "auto"
+    """How tokens reach their experts along `mesh.expert`. `all_gather` sends a token once to every device, and
+    `all_to_all` once for each expert that it chose. `auto` takes `all_gather` if `mesh.expert` is at most `active`."""
     exchange_capacity: MayChange[float] = Field(default=1.25, gt=0)
-    """The size of the all-to-all along `mesh.expert`, as a multiple of the mean load. Tokens that do not fit are not
-    dropped: they go in a further round, and are counted in `expert_overflow`."""
+    """The room that a device has along `mesh.expert` for one round of tokens, as a multiple of the mean load. Tokens
+    that do not fit are not dropped: they go in a further round, and are counted in `expert_overflow`."""
 
     @model_validator(mode="before")
     @classmethod
     def _as_stored_by_a_release(cls, values: Any) -> Any:
         """Run folders and checkpoints of 0.1.0 hold `capacity`, which never changed a result."""
         return {key: value for key, value in values.items() if key != "capacity"} if type(values) is dict else values
+
+    def dispatch_among(self, devices: int) -> str:
+        if self.dispatch != "auto":
+            return self.dispatch
+        return "all_gather" if devices <= self.active else "all_to_all"
 
     @property
     def has_constant_gate(self) -> bool:

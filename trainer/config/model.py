@@ -18,8 +18,6 @@ from longstride.trainer.config.parts import (
 )
 from longstride.trainer.config.rope import RopeScaling
 
-__all__ = ["VOCAB_MULTIPLE", "BaseConfig", "Dtype", "ExpertsConfig", "ModelConfig"]
-
 Dtype = Literal["bfloat16", "float16", "float32"]
 VOCAB_MULTIPLE = 128
 _HOW_IT_IS_TRAINED = {"dropout", "z_loss", "loss", "compute_dtype", "fp8"}

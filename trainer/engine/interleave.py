@@ -1,8 +1,8 @@
-"""Runs one traced function on several chunks of rows, so that each chunk's exchanges run beside another's products.
+"""Runs one traced function on several chunks of rows, so that each chunk's collectives run beside another's matmuls.
 
-The function is cut into stages that are by turns exchanges and products. Left alone, XLA's scheduler mixes the chunks'
-products and then waits for all their exchanges together. So a barrier ties the end of one chunk's products to the start
-of the next one's, and the exchanges have nowhere to go but between two barriers, beside the other chunk's products.
+The function is cut into stages that are by turns collectives and matmuls. Left alone, XLA's scheduler mixes the chunks'
+matmuls and then waits for all their collectives together. So a barrier ties the end of one chunk's matmuls to the start
+of the next one's, and the collectives have nowhere to go but between two barriers, beside the other chunk's matmuls.
 """
 
 import math
@@ -23,8 +23,8 @@ T = TypeVar("T")
 OnResult = Callable[[int, int, Array], Array]
 """Given a chunk's number and a result's as soon as that is made, returns the value that the function goes on with."""
 _BY_MATMULS = 0.75
-"""Of the time by which a collective is due, the share that matmuls fill. Other kernels and waits are the rest."""
-_EXCHANGES = ("all_gather", "reduce_scatter", "all_to_all")
+"""The share of a layer's time that matmuls are assumed to fill. Other kernels and waits are the rest."""
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_to_all")
 
 
 class _Step(NamedTuple):
@@ -35,18 +35,18 @@ class _Step(NamedTuple):
     equation: JaxprEqn | None = None
 
     @property
-    def is_exchange(self) -> bool:
-        return self.equation is not None and self.equation.primitive.name in _EXCHANGES
+    def is_collective(self) -> bool:
+        return self.equation is not None and self.equation.primitive.name in _COLLECTIVES
 
 
 class _Turn(NamedTuple):
-    """One chunk's products, while the next chunk's last exchanges go on `beside` them. Then come its own exchanges."""
+    """One chunk's matmuls, with the next chunk's last collectives `beside` them, and then its own collectives."""
 
     chunk: int
-    products: list[_Step]
-    exchanges: list[_Step]
+    matmuls: list[_Step]
+    collectives: list[_Step]
     passed_on: list[Any]
-    """What its later products and exchanges need of this turn."""
+    """What its later matmuls and collectives need of this turn."""
     beside: list[_Step]
 
 
@@ -85,8 +85,8 @@ def interleave(
             if len(chunks) == 1 and work.get(id(step)):  # On an operand, since a result may be fused into a sum.
                 values[0][step.inputs[0]] = tie(values[0][step.inputs[0]], needed=False)
             due -= work.get(id(step), 0)
-            # XLA would merge exchanges, and the first matmul would then wait for the second one's operand too.
-            with set_xla_metadata(combiner_key=str(next(keys))) if step.is_exchange else nullcontext():
+            # XLA would merge collectives, and the first matmul would then wait for the second one's operand too.
+            with set_xla_metadata(combiner_key=str(next(keys))) if step.is_collective else nullcontext():
                 values[chunk].update(zip(step.outputs, _evaluate(jaxpr, step, values[chunk]), strict=True))
             for number, result in enumerate(jaxpr.outvars if on_result else ()):
                 if on_result and any(result is made for made in step.outputs):
@@ -97,61 +97,61 @@ def interleave(
             on_result(chunk, number, jnp.asarray(result.val))
     for turn in _turns(stages, len(chunks), on_the_way):
         own, other = values[turn.chunk], values[(turn.chunk + 1) % len(chunks)]
-        run(turn.chunk, turn.products)
+        run(turn.chunk, turn.matmuls)
         if other is not own:
             # The first argument is a loop's carry. XLA fails to double-buffer a loop that takes that into a barrier.
             made = [v for v in turn.passed_on if v in own and own[v] is not chunks[turn.chunk][0]]
-            got = [v for step in turn.beside if step.is_exchange for v in step.outputs]
+            got = [v for step in turn.beside if step.is_collective for v in step.outputs]
             tied = tie(([own[v] for v in made], [other[v] for v in got]), needed=True)
             own.update(zip(made, tied[0], strict=True))
             other.update(zip(got, tied[1], strict=True))
-        run(turn.chunk, turn.exchanges)
+        run(turn.chunk, turn.collectives)
     return [[_value(result, each) for result in jaxpr.outvars] for each in values], arriving
 
 
 def _turns(stages: list[list[_Step]], chunks: int, on_the_way: set[Any]) -> list[_Turn]:
     turns: list[_Turn] = []
     for number in range(0, len(stages), 2):
-        products, exchanges, *later = stages[number:]
-        # A weight's gradient leads to no further product or exchange, so XLA may use it to fill any gap.
+        matmuls, collectives, *later = stages[number:]
+        # A weight's gradient leads to no further matmul or collective, so XLA may use it to fill any gap.
         needed: set[Any] = set()
-        for step in reversed([each for stage in (exchanges, *later) for each in stage]):
-            if step.is_exchange or _has_product(step.equation) or needed.intersection(step.outputs):
+        for step in reversed([each for stage in (collectives, *later) for each in stage]):
+            if step.is_collective or _has_matmul(step.equation) or needed.intersection(step.outputs):
                 needed.update(v for v in step.inputs if not isinstance(v, Literal))
-        passed_on = [v for step in products if _has_product(step.equation) for v in step.outputs if v in needed]
-        passed_on += [v for step in exchanges if step.is_exchange for v in step.inputs if v not in passed_on]
-        if not exchanges and not later:  # The last matmuls too must run beside the next chunk's exchange.
-            made = (v for step in products if _has_product(step.equation) for v in step.outputs)
+        passed_on = [v for step in matmuls if _has_matmul(step.equation) for v in step.outputs if v in needed]
+        passed_on += [v for step in collectives if step.is_collective for v in step.inputs if v not in passed_on]
+        if not collectives and not later:  # The last matmuls too must run beside the next chunk's collective.
+            made = (v for step in matmuls if _has_matmul(step.equation) for v in step.outputs)
             passed_on = [v for v in made if v in on_the_way][-1:]
         for chunk in range(chunks):
-            beside = turns[1 - chunks].exchanges if len(turns) >= max(chunks - 1, 1) else []
-            turns.append(_Turn(chunk, products, exchanges, passed_on, beside))
+            beside = turns[1 - chunks].collectives if len(turns) >= max(chunks - 1, 1) else []
+            turns.append(_Turn(chunk, matmuls, collectives, passed_on, beside))
     return turns
 
 
 def _stages(jaxpr: Jaxpr) -> list[list[_Step]]:
-    """Products, exchanges, products and so on. What prepares a product goes with it, behind the barrier."""
+    """Matmuls, collectives, matmuls and so on. What prepares a matmul goes with it, behind the barrier."""
     given = [*jaxpr.constvars, *jaxpr.invars]
     stages = [[_Step(given, given)]]
     for step in _late(list(_steps(jaxpr))):
-        if step.is_exchange if len(stages) % 2 else _has_product(step.equation):
+        if step.is_collective if len(stages) % 2 else _has_matmul(step.equation):
             stages.append([])
-            while len(stages) % 2 and not stages[-2][-1].is_exchange:
+            while len(stages) % 2 and not stages[-2][-1].is_collective:
                 stages[-1].insert(0, stages[-2].pop())
         stages[-1].append(step)
     return [*stages, []] if len(stages) % 2 else stages
 
 
 def _late(steps: list[_Step]) -> list[_Step]:
-    """Moves each gather, and all else that is cheap, down to the first product or scatter that needs it. Gathers go
-    first, so that nothing cheap is left behind with the products before them."""
+    """Moves each gather, and all else that is cheap, down to the first matmul or scatter that needs it. Gathers go
+    first, so that nothing cheap is left behind with the matmuls before them."""
     due: dict[Any, float] = {}
     order = []
     for position, step in reversed(list(enumerate(steps))):
         is_scatter = step.equation is not None and step.equation.primitive.name == "reduce_scatter"
-        stays = is_scatter or _has_product(step.equation)
+        stays = is_scatter or _has_matmul(step.equation)
         when: float = position if stays else min((due.get(v, len(steps)) for v in step.outputs), default=position)
-        when -= 0.5 * (step.is_exchange and not stays)
+        when -= 0.5 * (step.is_collective and not stays)
         due |= {v: min(when, due.get(v, when)) for v in step.inputs if not isinstance(v, Literal)}
         order.append((when, position))
     return [steps[position] for _, position in sorted(order)]
@@ -182,7 +182,7 @@ def _needed(steps: list[_Step], result: Any) -> set[Any]:
 
 
 def _work(equation: JaxprEqn | None) -> float:
-    """The multiplications of its matmuls."""
+    """Counts the multiplications in an equation's matmuls."""
     if equation is None:
         return 0.0
     if equation.primitive.name == "dot_general":
@@ -195,14 +195,14 @@ def _work(equation: JaxprEqn | None) -> float:
     return sum(_work(each) for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
 
 
-def _has_product(equation: JaxprEqn | None) -> bool:
+def _has_matmul(equation: JaxprEqn | None) -> bool:
     if equation is None:
         return False
     inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
     return (
         equation.primitive.name.startswith("dot_")
         or equation.params.get("name") in GROUPED_CALLS
-        or any(map(_has_product, inner))
+        or any(map(_has_matmul, inner))
     )
 
 

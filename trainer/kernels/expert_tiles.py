@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 
 EXCHANGE_LOOP = "expert_exchanges"
 """The scope of the one loop whose length depends on the load."""
@@ -15,7 +15,8 @@ GROUPED_CALLS = ("grouped_matmul", "grouped_outer")
 
 
 def multiplications(name: str, operands: Sequence[Sequence[int]], result: Sequence[int]) -> int:
-    """Of one of those calls, if every tile is in use. It takes tables, and then its left and its right matrices."""
+    """Counts those of one call, if every tile is in use. Its operands are the tiles' indices, and then its left and
+    its right matrices."""
     matrices = [shape for shape in operands if len(shape) > 1]
     columns = result[-1] if name == GROUPED_CALLS[0] else matrices[-1][-1]
     return len(matrices) // 2 * math.prod(matrices[0]) * columns
@@ -38,11 +39,11 @@ def loop_tile(choices: int, experts: int) -> int:
 
 
 def tile_count(choices: int, experts: int, tile: int) -> int:
-    """Enough however the choices fall, if each expert has at least one tile and starts on a new one."""
+    """Enough tiles for any routing, given that each expert has at least one tile and starts on a new one."""
     return choices // tile + experts
 
 
 def exchange_size(config: ExpertsConfig, tokens: int, devices: int) -> int:
-    """The choices that a device sends to each other one in a round."""
+    """How many choices, or pairs of token and expert, a device takes from each device in one round."""
     most = tokens * min(config.active, config.count // devices)
     return min(8 * math.ceil(min(config.exchange_capacity * tokens * config.active / devices, most) / 8), most)

@@ -1,11 +1,14 @@
-"""Sends tokens through the experts that they chose, at a cost that follows the tokens, however they fall.
+"""Runs tokens through the experts that they chose, at a cost that follows the number of tokens for any routing.
 
-The choices are sorted by expert, go through grouped matmuls, and are summed for each token. A choice's gate multiplies
-its hidden layer and not its result, so the backward pass needs no result, and both passes only have to gather rows.
+A choice is a pair of a token and one of its experts. The choices are sorted by expert, go through grouped matmuls, and
+are summed for each token. A choice's gate multiplies the expert's hidden layer and not its result, so the backward pass
+needs no result, and both passes only have to gather rows.
 
-Along `mesh.expert` the choices first travel to their experts' devices by an all-to-all of fixed size, which is repeated
-for any that did not fit. None is dropped. How often that is depends on the data, so JAX cannot differentiate the loop.
-Its backward pass computes each further round again.
+Along `mesh.expert` the tokens first travel to their experts' devices, in one of two ways. Either each device
+all-gathers all the tokens and picks out its own experts' choices, or an all-to-all sends each choice to one device.
+A device has room for a fixed number of choices, and takes further rounds for any that did not fit, so none is dropped.
+The number of rounds depends on the data, so JAX cannot differentiate that loop. Its backward pass computes each further
+round again.
 """
 
 import operator
@@ -19,9 +22,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from longstride.trainer.config.model import ExpertsConfig
+from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.kernels import grouped
-from longstride.trainer.kernels.expert_tiles import EXCHANGE_LOOP, GPU_TILE, exchange_size, loop_tile, tile_count
+from longstride.trainer.kernels.expert_tiles import (
+    EXCHANGE_LOOP,
+    GPU_TILE,
+    exchange_size,
+    loop_tile,
+    tile_count,
+)
 from longstride.trainer.kernels.grouped import Kernel, Loop, Tiles
 from longstride.trainer.kernels.kept import ROUTES
 from longstride.trainer.parallel.sharding import Sharding
@@ -30,23 +39,25 @@ Arrays = dict[str, Array]
 
 
 class Queues(NamedTuple):
-    """[tokens, active] choices, queued by where they go. One for a queue that does not exist waits in none."""
+    """The [tokens, active] choices, queued by their expert or device. A queue number out of range means no choice."""
 
     queue: Array
     position: Array
     lengths: Array
 
     @classmethod
-    def of(cls, queue: Array, count: int) -> Self:
-        """By counting: a sort is dozens of kernels, which take XLA minutes to compile for a GPU."""
+    def of(cls, queue: Array, count: int, keep: bool = True) -> Self:
+        """Counts instead of sorting, since a sort is dozens of kernels, which take XLA minutes to compile for a GPU.
+        With `keep`, the backward pass reuses the result."""
         each = (queue[..., None] == jnp.arange(count)).sum(axis=1, dtype=jnp.int32)
         so_far = jnp.cumsum(each, axis=0)
         in_token = (jnp.tri(queue.shape[1], k=-1, dtype=bool) & (queue[..., None] == queue[:, None])).sum(axis=-1)
         position = jnp.take_along_axis(so_far - each, queue, axis=1, mode="clip") + in_token
-        return cls(queue, checkpoint_name(position, ROUTES), checkpoint_name(so_far[-1], ROUTES))
+        return cls(queue, *(checkpoint_name(each, ROUTES) if keep else each for each in (position, so_far[-1])))
 
     def seat(self, starts: Array, rows: int, first: Array | int, size: int) -> "Seating":
-        """Those at `size` positions from `first` in each queue get the rows from its start."""
+        """Gives rows of a buffer to `size` choices of each queue, from position `first`. A queue's rows begin at its
+        entry in `starts`."""
         is_taken = (self.queue < len(self.lengths)) & (self.position >= first) & (self.position < first + size)
         numbers = jnp.arange(self.queue.size).reshape(self.queue.shape)
         row = jnp.where(is_taken, starts.at[self.queue].get(mode="clip") + self.position - first, rows + numbers)
@@ -55,13 +66,13 @@ class Queues(NamedTuple):
 
 
 class Seating(NamedTuple):
-    """The row of a buffer that each choice has, and the choice that each row has. For none, it is out of bounds."""
+    """Each choice's row in a buffer, and each row's choice. An index that is out of bounds means that it has none."""
 
     row: Array
     choice: Array
 
     def dispatch(self, x: Array) -> Array:
-        """From [tokens, dim]. An empty row is zeros."""
+        """Copies the [tokens, dim] activations into the buffer. A row with no choice is zeros."""
         return _sum_of_rows(x, self.choice // self.row.shape[1], self.row)
 
     def dispatch_gates(self, gates: Array) -> Array:
@@ -81,34 +92,59 @@ class Experts:
 
     def __call__(self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays) -> tuple[Array, Array]:
         """`chosen` and `gates` are [tokens, active], with the number of experts for no choice. Returns the
-        [tokens, dim] result, and whether each choice missed the first exchange."""
-        sharding, own = self.sharding, len(operands["gate"])
-        devices = sharding.size("expert")
+        [tokens, dim] result, and whether each choice missed the first round."""
+        devices = self.sharding.size("expert")
         if devices == 1:
-            return self._own(x, chosen, gates, weights, operands), jnp.zeros(chosen.shape, bool)
+            return self._own(x, chosen, gates, weights, operands, chosen.size), jnp.zeros(chosen.shape, bool)
+        gathers = self.config.dispatch_among(devices) == "all_gather"
+        return (self._by_all_gather if gathers else self._by_all_to_all)(x, chosen, gates, weights, operands)
+
+    def _by_all_gather(
+        self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays
+    ) -> tuple[Array, Array]:
+        """No rows are reordered to travel, and a further round needs no collective."""
+        own, devices, here = len(operands["gate"]), self.sharding.size("expert"), lax.axis_index("expert")
+        room, gather = devices * exchange_size(self.config, len(x), devices), partial(lax.all_gather, tiled=True)
+        chosen, gates = (checkpoint_name(gather(each, "expert"), ROUTES) for each in (chosen, gates))
+        queues = Queues.of(chosen // own, devices, keep=False)
+
+        def one_round(inputs: Any, given: Any, turn: Array | int) -> Array:
+            (x, gates, weights), (due, experts, operands) = inputs, given
+            return self._own(x, jnp.where(due == turn, experts, own), gates, weights, operands, room)
+
+        given = jnp.where(queues.queue == here, queues.position // room, -1), chosen % own, operands
+        turns = checkpoint_name(-(-queues.lengths[here] // room), ROUTES)
+        y = _in_rounds(one_round, False, (gather(x, "expert"), gates, weights), given, turns)
+        late = queues.position.reshape(devices, len(x), -1)[here] >= room
+        return lax.psum_scatter(y, "expert", tiled=True), late
+
+    def _by_all_to_all(
+        self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays
+    ) -> tuple[Array, Array]:
+        sharding, own, devices = self.sharding, len(operands["gate"]), self.sharding.size("expert")
         queues, size = Queues.of(chosen // own, devices), exchange_size(self.config, len(x), devices)
 
-        def exchange(inputs: Any, given: Any, turn: Array | int) -> Array:
+        def one_round(inputs: Any, given: Any, turn: Array | int) -> Array:
             (x, gates, weights), (queues, experts, operands) = inputs, given
             seating = queues.seat(jnp.arange(devices) * size, devices * size, turn * size, size)
             notes = _rows_of(experts.ravel(), seating.choice, own), seating.dispatch_gates(gates)
             experts, gates = (checkpoint_name(sharding.exchange(each, "expert"), ROUTES) for each in notes)
-            # The small exchanges go first, or XLA would hurry the large one to make way for them.
+            # The small all-to-alls go first, or XLA would hurry the large one to make way for them.
             x, experts, gates = lax.optimization_barrier((seating.dispatch(x), experts, gates))
-            results = self._own(sharding.exchange(x, "expert"), experts, gates, weights, operands)
+            results = self._own(sharding.exchange(x, "expert"), experts, gates, weights, operands, experts.size)
             return seating.combine(sharding.exchange(results, "expert"))  # type: ignore[no-any-return]
 
         # Not by an all-reduce, which XLA would share between chunks, so that each would wait for the other's router.
         longest = sharding.exchange(jnp.full(devices, queues.lengths.max()), "expert").max()
         x, turns = lax.optimization_barrier((x, checkpoint_name(-(-longest // size), ROUTES)))
-        y = _with_further_exchanges(exchange, (x, gates, weights), (queues, chosen % own, operands), turns)
+        y = _in_rounds(one_round, True, (x, gates, weights), (queues, chosen % own, operands), turns)
         return y, queues.position >= size
 
-    def _own(self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays) -> Array:
-        """Through this device's experts."""
+    def _own(self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays, most: int) -> Array:
+        """Runs the tokens through this device's experts, which they have chosen at `most` so many times in all."""
         own = len(operands["gate"])
-        tile, least = (loop_tile(chosen.size, own), 0) if isinstance(self.kernel, Loop) else (GPU_TILE, 1)
-        queues, count = Queues.of(chosen, own), tile_count(chosen.size, own, tile)
+        tile, least = (loop_tile(most, own), 0) if isinstance(self.kernel, Loop) else (GPU_TILE, 1)
+        queues, count = Queues.of(chosen, own), tile_count(most, own, tile)
         tiles = Tiles.of(queues.lengths, tile, count, least)
         seating = queues.seat(tiles.first * tile, count * tile, 0, chosen.size)
 
@@ -152,32 +188,35 @@ def _times_gates_jvp(activation: Callable[[Array, Array], Array], given: Any, ta
     return times_gates(activation, *given), (d_hidden * gates + hidden * tangents[2]).astype(up.dtype)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_further_exchanges(exchange: Any, inputs: Any, given: Any, turns: Array) -> Array:
-    return _exchanges_forward(exchange, inputs, given, turns)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _in_rounds(one_round: Any, travels: bool, inputs: Any, given: Any, turns: Array) -> Array:
+    """The sum of `turns` rounds, and of at least one. If a round's result `travels` between devices, the further
+    rounds are summed apart from the first, so that their loop need not wait for it."""
+    return _rounds_forward(one_round, travels, inputs, given, turns)[0]
 
 
-def _exchanges_forward(exchange: Any, inputs: Any, given: Any, turns: Array) -> tuple[Array, Any]:
-    """The loop does not start from the first round's result, so it need not wait for that to travel."""
-    first, pullback = jax.vjp(lambda inputs: exchange(inputs, given, 0), inputs)
-    further = _add_turns(jnp.zeros_like(first), turns, partial(exchange, inputs, given))
-    return first + further, (pullback, inputs[:2], given, turns)
+def _rounds_forward(one_round: Any, travels: bool, inputs: Any, given: Any, turns: Array) -> tuple[Array, Any]:
+    first, pullback = jax.vjp(lambda inputs: one_round(inputs, given, 0), inputs)
+    total = _add_turns(jnp.zeros_like(first) if travels else first, turns, partial(one_round, inputs, given))
+    return first + total if travels else total, (pullback, inputs[:2], given, turns)
 
 
-def _exchanges_backward(exchange: Any, kept: Any, d_y: Array) -> tuple[Any, ...]:
+def _rounds_backward(one_round: Any, travels: bool, kept: Any, d_y: Array) -> tuple[Any, ...]:
     pullback, (x, gates), given, turns = kept
     unread = {name: jnp.zeros(operand.shape) for name, operand in given[-1].items()}
 
     def gradients(turn: Array) -> Any:
-        return jax.vjp(lambda inputs: exchange(inputs, given, turn), (x, gates, unread))[1](d_y)[0]
+        return jax.vjp(lambda inputs: one_round(inputs, given, turn), (x, gates, unread))[1](d_y)[0]
 
     ((d_x, d_gates, d_weights),) = pullback(d_y)
+    if not travels:
+        return _add_turns((d_x, d_gates, d_weights), turns, gradients), None, None
     more_x, more_gates, d_weights = _add_turns((jnp.zeros_like(x), jnp.zeros_like(gates), d_weights), turns, gradients)
     d_x, d_gates = lax.optimization_barrier((d_x, d_gates))
     return (d_x + more_x, d_gates + more_gates, d_weights), None, None
 
 
-_with_further_exchanges.defvjp(_exchanges_forward, _exchanges_backward)
+_in_rounds.defvjp(_rounds_forward, _rounds_backward)
 
 
 def _add_turns(start: Any, turns: Array, result: Callable[[Array], Any]) -> Any:

@@ -20,14 +20,14 @@ T = TypeVar("T")
 _SMALL_TILE = 32
 """With fewer rows, a second loop would take longer to compile than it saves."""
 Gradients = tuple[Array, list[Array]]
-"""Of `x`, and in float32 of each stack."""
+"""The gradient of `x`, and the float32 gradient of each stack of matrices."""
 
 
 class Tiles(NamedTuple):
     first: Array
     """Each group's first tile, and then the number of tiles in use."""
     group: Array
-    """Of each tile. For one that is not in use, the number of groups."""
+    """Each tile's group. A tile that is not in use has the number of groups."""
 
     @classmethod
     def of(cls, lengths: Array, rows: int, count: int, least: int = 1) -> Self:
@@ -50,7 +50,7 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Loop:
-    """The portable kernel: plain matmuls, with the stacks' matrices side by side. None is turned."""
+    """The portable kernel: plain matmuls, with the stacks' matrices side by side. It never transposes one."""
 
     precision: Precision
     axis = 0
@@ -74,7 +74,7 @@ class Loop:
 
     def _each_piece(self, tiles: Tiles, length: int, turn: Callable[[Array, Array, int, T], T], state: T) -> T:
         """Much of a small matmul's cost on a CPU is fixed, so there a group's tiles go several at a time if they can.
-        A GPU also takes the tiles that are not in use, which are zeros. Its host would have to wait for a count."""
+        A GPU also takes the tiles that are not in use, which are zeros, or the host would have to wait for a count."""
         count, rows = len(tiles.group), length // len(tiles.group)
 
         def loop(starts: Array, pieces: Array | int, size: int, state: T) -> T:

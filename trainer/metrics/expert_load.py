@@ -23,7 +23,7 @@ class ExpertLoad(NamedTuple):
     idle: Any
     """How many experts are idle."""
     overflow: Any
-    """The share of the router's choices that did not fit in the first all-to-all along `mesh.expert`."""
+    """The share of the router's choices that did not fit in the first round along `mesh.expert`."""
 
 
 def describe(load: ExpertLoad, step: int) -> Record:

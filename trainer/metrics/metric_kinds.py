@@ -19,7 +19,7 @@ STEP_FIELDS = {
     "layer_norms": "Every `log.layer_norms_every`: the `gradient`, `weight` and `update` norms of each layer.",
     "expert_load_max": "In an MoE, the load of the busiest expert of any layer, over the mean load.",
     "expert_load_min": "In an MoE, the load of the idlest expert of any layer, over the mean load.",
-    "expert_overflow": "The share of the router's choices that missed the first all-to-all along `mesh.expert`.",
+    "expert_overflow": "The share of the router's choices that missed the first round of dispatch along `mesh.expert`.",
     "expert_layers": "Every tenth step, by layer: `load_max`, and how many experts are `idle` (under 10% of the mean).",
     "lr": "The learning rate.",
     "grad_norm": "The gradient's global norm, before clipping.",

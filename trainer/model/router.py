@@ -51,7 +51,7 @@ def route(block: Block, config: ExpertsConfig, x: Array) -> Routes:
 
 
 def count_choices(block: Block, config: ExpertsConfig, routes: Routes, late: Array) -> None:
-    """Counts each expert's tokens under `load`, and those of them that missed the first all-to-all under `bias`."""
+    """Counts each expert's tokens under `load`, and those of them that missed the first round under `bias`."""
     is_chosen = routes.chosen[..., None] == jnp.arange(config.count)
     block.count("load", is_chosen.sum(axis=(0, 1)))
     block.count("bias", (is_chosen & late[..., None]).sum(axis=(0, 1)))

@@ -111,8 +111,9 @@ def _small(config: Config, mesh: Mesh) -> Config:
             "count": count,
             "active": 2 if model.compute_dtype == "float32" else count,
             "dense_layers": dense,
+            "dispatch": model.experts.dispatch_among(sizes["expert"]),
         }
-        experts |= {"groups": 1, "active_groups": 1, "exchange_capacity": 0.5}  # This forces a second all-to-all.
+        experts |= {"groups": 1, "active_groups": 1, "exchange_capacity": 0.5}  # This forces a second round.
         keys |= {f"experts.{key}": value for key, value in experts.items()}
         is_unfit = obstacle(model.compute_dtype, model.dim, model.experts.mlp_dim // sizes["tensor"], generation=9)
         kernel = "loop" if is_unfit else model.experts.kernel  # The small sizes would fit where the real ones do not.

@@ -16,6 +16,7 @@ _MEANINGFUL = {
     "run.time_limit": ["5s", "1h"],
     "model.init_from": ["null", "{other}"],
     "model.attention": ["blockwise", "reference"],
+    "model.experts.kernel": ["auto", "loop"],
     "data.cache.dir": ["{home}/cache"],
     "data.cache.size": ["1 GB"],
     "train.max_skipped_steps": ["2", "4", "25"],

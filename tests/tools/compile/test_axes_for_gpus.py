@@ -14,14 +14,16 @@ pytestmark = [
     ),
 ]
 SMALL = ["1b", "model.layers=4", "model.scan=true", "data.seq_len=512", "train={batch_size: 32, microbatches: 1}"]
+EXPERT_PARALLEL = {("all-gather", "fsdp"), ("all-to-all", "fsdp")}
+EXPERT_PARALLEL |= {(kind, "expert") for kind in ("all-gather", "reduce-scatter", "all-reduce")}
 EXPECTED = {
     "30b-a3b": {("all-gather", "fsdp"), ("reduce-scatter", "fsdp")},
     "8b-128k": {("all-to-all", "context"), ("all-gather", "fsdp", "context"), ("reduce-scatter", "fsdp", "context")},
-    "235b-a22b": {("all-to-all", "expert"), ("all-reduce", "expert"), ("all-gather", "fsdp"), ("all-to-all", "fsdp")},
-    "671b-a37b": {("all-to-all", "expert"), ("all-reduce", "expert"), ("all-gather", "fsdp"), ("all-to-all", "fsdp")},
+    "235b-a22b": EXPERT_PARALLEL,
+    "671b-a37b": EXPERT_PARALLEL,
     "70b": set(itertools.product(("all-gather", "reduce-scatter"), ("fsdp", "tensor"))),
 }
-LEAST_MFU = {"70b": 0.508, "30b-a3b": 0.32, "235b-a22b": 0.29}
+LEAST_MFU = {"70b": 0.508, "30b-a3b": 0.32, "235b-a22b": 0.30}
 
 
 def compiled(*arguments):
@@ -37,7 +39,7 @@ def test_the_shipped_configs_fit_with_only_the_expected_collectives(name):
     assert 0.75 < report["memory"]["total"] / plan["memory"]["total"] < 1.05
     assert plan["timing"]["step_seconds"] == pytest.approx(estimate["step_seconds"], rel=0.05)
     assert estimate["mfu"] > LEAST_MFU.get(name, 0)
-    assert (estimate["host_waits"] > 0) == (("all-to-all", "expert") in EXPECTED[name])
+    assert (estimate["host_waits"] > 0) == (EXPECTED[name] == EXPERT_PARALLEL)
     if "-a" in name:
         assert report["flops"]["grouped_products"] > report["flops"]["products"]
         assert estimate["seconds"]["collectives"] < 0.1 * estimate["step_seconds"]

@@ -43,6 +43,11 @@ def expected(*overrides):
         ((SOFTMAX,), ("mesh.expert=4", "train.microbatches=2", "model.remat=full")),
         ((SIGMOID, "model.layers=4"), ("mesh.expert=2", "mesh.pipeline=2", "mesh.tensor=2", *TIGHT)),
         ((EVERY_OPTION,), ("mesh.expert=2", "mesh.fsdp=2", "mesh.tensor=2", *TIGHT)),
+        pytest.param(
+            (EVERY_OPTION,),
+            ("mesh.expert=2", "mesh.tensor=2", "model.experts.dispatch=all_to_all", *TIGHT),
+            marks=pytest.mark.slow,
+        ),
         pytest.param((SIGMOID, "model.layers=4"), ("model.scan=false", "mesh.fsdp=2"), marks=pytest.mark.slow),
         pytest.param((SOFTMAX,), ("mesh.expert=2", "mesh.context=2", *TIGHT), marks=pytest.mark.slow),
     ],
