@@ -29,7 +29,7 @@ _FP8_PASSES, _LOGIT_PASSES = 5, 5
 """The same count for casts to fp8, and for each logit."""
 _ROUTED_PASSES = (3.1, 5.2)
 """The same count for a token on its way to an expert and back, in the forward and the backward pass."""
-_GATHERED_COST = 1.2
+_GATHERED_COST = 1.5
 """The factor on those passes if the tokens were all-gathered. An all-to-all doubles them."""
 _UPDATE_BYTES = 40
 """Bytes of memory traffic for each weight in the optimizer's update."""
