@@ -4,7 +4,7 @@
 
 Each trainer is a process of its own. They start one after another, then take turns of a few steps while the others are
 stopped, and the limit is measured once in each round. A ratio is the median of the rounds' ratios. Ours reads real
-shards and logs as usual. docs/performance.md says how to install the others.
+shards and logs as usual. docs/figures.md says how to install the others.
 """
 
 import argparse
