@@ -16,7 +16,9 @@ CheckpointArgument = Annotated[
     typer.Argument(metavar="CKPT", help="A run folder (its newest verified step), RUN@STEP, or a step's path or URL."),
 ]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else on stdout.")]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object and nothing else on stdout. The manual lists its fields.")
+]
 
 _group = functools.partial(
     typer.Typer, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None

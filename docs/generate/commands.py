@@ -70,6 +70,7 @@ def render():
             table(("Command", "What it does"), summaries),
             *(part for name, command in commands.items() for part in _section(name, command)),
             "## JSON output\n",
+            "[JSON output](json-output.md) lists the fields for each command.\n",
             table(_FLAG_COLUMNS, [json_flag.row]),
             "## Launch options\n",
             f"These flags say where the processes run, for {', '.join(map(_link, launching))}.\n",

@@ -21,7 +21,10 @@ def compare(
     atol: Annotated[float, typer.Option(min=0, help="Absolute tolerance.")] = 0.0,
     json: JsonOption = False,
 ) -> None:
-    """Compare two checkpoints, array by array and item by item. Exits 1 if they differ beyond the tolerances."""
+    """Compare two checkpoints, array by array and item by item. Exits 1 if they differ beyond the tolerances.
+
+    Paths, the mesh and other keys that may change on resume are listed, but do not count as a difference.
+    """
     from longstride.trainer.checkpoint.format.records import DamageError
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.parallel.cpu_only import stay_on_cpu

@@ -34,7 +34,8 @@ def plan(
     """Show what a run will read: each source's share, tokens and epochs in each phase, and the learning rate.
 
     It also shows skipped data, excluded documents and text that is read twice in an epoch. It warns if a sample of rows
-    suggests that 5% of steps or more will exceed model.max_documents. If the run has begun, its history counts.
+    suggests that 5% of steps or more will exceed model.max_documents. A kind of row that is too rare for the sample
+    is missed. If the run has begun, its history counts.
     """
     from longstride.data.sampling.reports import plan_report
     from longstride.data.sampling.segments import segment_report

@@ -55,7 +55,8 @@ def prepare(
 ) -> None:
     """Turn text, conversations or token ids into shards, with provenance, deduplication and a validation split.
 
-    Run the same command again to resume. docs/reference/prepare-settings.md lists the settings.
+    Run the same command again to resume, but leave out --overwrite. Resuming needs the same versions of datatrove,
+    Trafilatura and ftfy. No file of yours is ever deleted. docs/reference/prepare-settings.md lists the settings.
     """
     overrides = [argument for argument in arguments if _is_override(argument)]
     inputs = [argument for argument in arguments if argument not in overrides]

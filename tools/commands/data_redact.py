@@ -29,6 +29,9 @@ def redact(
 
     The corpus must be on a file system, and is not changed. Unchanged shards become hard links. If no entry matches, or
     a shard to be rewritten fails its checksum, nothing is written and the command exits 2.
+
+    Files that are no part of the corpus are left out, since they may hold the text. Evaluation passes over redacted
+    documents.
     """
     import_extra("pyarrow", "prepare")
     from longstride.data.config import SourceConfig

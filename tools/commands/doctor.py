@@ -35,7 +35,7 @@ def doctor(
 ) -> None:
     """Test a cluster and its storage against the run's plan, before paying for the run.
 
-    Exits 1 if a check fails. The JSON has `passed` and `checks`, each with its name, status, detail and figures.
+    Exits 1 if a check fails. It works in new folders named `.doctor-ID`, which it removes, even after Ctrl-C.
     """
     from longstride.tools.doctor.on_cluster import examine_cluster
     from longstride.tools.launch.backends.handover import take_over

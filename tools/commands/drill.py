@@ -37,6 +37,7 @@ def drill(
 
     Exits 1 if they differ. The drill needs room for four checkpoints beside run.dir and two in the archive, and never
     opens your own run. One CPU compares the checkpoints, so use a smaller model on a very large cluster.
+    Batches must always be identical. The default tolerances for GPUs have never been tried on one.
     """
     from longstride.tools import drill as drills
     from longstride.tools.launch.backends.handover import take_over

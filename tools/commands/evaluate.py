@@ -60,9 +60,7 @@ def evaluate(
     """Measure a checkpoint's loss on each validation set and its accuracy on each task. The run is only read.
 
     The model, packing, sets and tasks come from the checkpoint, and overrides may change them. Any devices will do, and
-    the training corpus is not needed. With launch options, the evaluation must end within `launch.deadlines.start`. The
-    JSON output is like a line of eval.jsonl. With --against it also has `paired.{difference,standard_error,documents}`
-    and the same under `paired.sets.NAME`, or a reason in `not_paired`.
+    the training corpus is not needed. With launch options, the evaluation must end within `launch.deadlines.start`.
     """
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.config.loader import load_config

@@ -39,9 +39,11 @@ def forecast(
     """Fit a scaling law to small runs, and forecast a large run's loss, best size, learning rate and batch size.
 
     A CSV file is UTF-8, of up to 4 MB. Its columns are `parameters`, `tokens`, `loss` (`nan` if the run diverged), and
-    optionally `lr` and `batch_size`. For --mixture they are `weight.SOURCE` and `loss.SET`. The JSON output has `law`,
-    `loss`, `interval`, `back_tests`, `best_size`, `best_lr`, `best_batch_size` and `sources`; with --mixture it has
-    `mixture` and `sources`.
+    optionally `lr` and `batch_size`. For --mixture they are `weight.SOURCE` and `loss.SET`, and max_epochs applies
+    only with --for.
+
+    --mixture fits each set's loss as `E + (c + sum of t x share^g)^-a`, with one `t` for each source. It refuses a fit
+    whose rank correlation on held-out trials is below 0.5.
     """
     from longstride.tools.sweep.forecast import forecast_loss, forecast_mixture
     from longstride.tools.sweep.planning import Planner

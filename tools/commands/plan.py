@@ -51,7 +51,8 @@ def plan(
 ) -> None:
     """Work out a run's compute, memory, storage, save interval and cost. Needs no devices and no corpus.
 
-    Warnings do not change the exit code. The JSON is in bytes, seconds and dollars.
+    Warnings do not change the exit code. No remote store is contacted. --suggest lists only layouts that can shrink
+    to `launch.min_replicas`.
     """
     from longstride.tools.planner.inputs import Inputs
     from longstride.tools.planner.measured import read_measurements

@@ -27,8 +27,7 @@ def sample(
 ) -> None:
     """Generate a continuation of a prompt with a checkpoint's model.
 
-    It computes in float32 unless `model.compute_dtype` is overridden. The JSON output has `text`, `completion`,
-    `prompt_ids` and `ids`.
+    It computes in float32 unless `model.compute_dtype` is overridden.
     """
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.distributed.join import joined

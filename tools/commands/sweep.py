@@ -48,9 +48,8 @@ def sweep(
 
     A sweep has up to 2,000 trials, each with its output in `DIR/NAME.log`. Parallel trials divide this machine's GPUs,
     or the --hosts, equally. Under a scheduler each trial is a job; with --kubernetes, run the sweep where the volume is
-    mounted at the same path. After Ctrl-C, trials on this machine save and stop, and a scheduler's jobs go on. The JSON
-    output has `runs[].{dir,name,overrides,parameters,tokens,flops,state,loss}`, `best`, `flops_to_run` and
-    `not_comparable`.
+    mounted at the same path. After Ctrl-C, trials on this machine save and stop, and a scheduler's jobs go on.
+    In --over, a comma within brackets or quotes belongs to its value.
     """
     from longstride.data.base.lock import try_lock
     from longstride.tools.sweep import grid, running, trials

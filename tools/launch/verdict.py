@@ -12,6 +12,7 @@ from longstride.trainer.distributed.heartbeat import Heartbeat
 _STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGUSR1, -signal.SIGINT)
 _EXPLAINED = re.compile(r"^(?:error: |Traceback \(most recent call last\))", re.MULTILINE)
 _FATAL = re.compile(r"^(?:F\d{4} |Fatal Python error|terminate called)", re.MULTILINE)
+# The errors of a rank that has only lost a peer. NCCL's are untested: only gloo's have been seen in a real job.
 _ECHO = re.compile(
     r"connection (closed|reset) by peer|coordinator is gone|coordination service|another task died|"
     r"gloo.* failed|nccl.*remote|remote process exit|left the rendezvous",

@@ -36,7 +36,8 @@ class RunConfig(Section):
     seed: Count = Field(default=0, lt=2**32)
     """The seed of the initial weights and of dropout, and of the data order unless `data.seed` is set."""
     time_limit: MayChange[Seconds | None] = None
-    """The job saves and exits 75 once it has run for this long. Each start has the whole time again."""
+    """The job saves and exits 75 once it has run for this long. Each `train` or `launch` has the whole time
+    again, but the supervisor's restarts count towards one limit."""
 
 
 class TrainConfig(Section):

@@ -73,13 +73,15 @@ class TargetsConfig(Section):
 class ClusterConfig(Section):
     gpu: str | None = Field(default=None, max_length=64)
     """The GPU: A100, A100-40GB, H100, H100-PCIe, H100-NVL, H200, H200-NVL, B200, GB200, B300 or GB300. By default the
-    measured one, or else H100. For another, also set `gpu_memory` and `gpu_tflops`."""
+    measured one, or else H100. For another, also set `gpu_memory` and `gpu_tflops`. A GB200 or GB300 is one GPU of an
+    NVL72 rack, not the superchip of two."""
     gpu_memory: Annotated[Bytes, Field(ge=1)] | None = None
     """One GPU's memory, in place of the data sheet's. `model.remat: auto` goes by it in training too."""
     gpu_tflops: float | None = Field(default=None, ge=1e-6, le=1e9)
     """One GPU's peak TFLOP/s in the compute dtype, in place of the data sheet's."""
     hosts: Size | None = None
-    """The number of hosts. By default the measured number, or the fewest that the mesh needs."""
+    """The number of hosts. By default the measured number, or the fewest that the mesh needs. Training passes this and
+    `gpus_per_host` on to XLA's scheduler."""
     gpus_per_host: Positive | None = None
     """GPUs in each host: by default 8, or 4 in an NVL72 rack. Without `hosts`, a small mesh gets fewer."""
     link: Rate | None = None

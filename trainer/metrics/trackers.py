@@ -1,4 +1,7 @@
-"""Sends the metrics to Weights & Biases and MLflow."""
+"""Sends the metrics to Weights & Biases and MLflow.
+
+How far a tracker has got is kept under `longstride_sent`, in W&B's summary or in a tag of MLflow.
+"""
 
 import importlib.util
 import os
