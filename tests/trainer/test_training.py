@@ -89,7 +89,9 @@ def test_three_starts_equal_one(train, run, control):
 def test_a_run_falls_back_and_logs_no_step_twice(train, run, control):
     train("--stop-at", 25)
     (run / "checkpoints/25/items/iterator.json").write_text("{}")
-    assert "Step 25 in the run folder is damaged" in train().err
+    output = train().err
+    assert "Step 25 in the run folder is damaged" in output
+    assert "error: " not in output  # The supervisor would take that for a crash, and hide it.
     assert_same_run(run, control)
 
 

@@ -15,7 +15,10 @@ _CRASH_OUTPUT = re.compile(r"error: |Traceback \(|Fatal Python error|terminate c
 
 
 class OutputRelay:
-    """Shows rank 0's output, except a crash. That may only follow from another rank's, which the verdict will show."""
+    """Shows rank 0's output, except a crash. That may only follow from another rank's, which the verdict will show.
+
+    A line that starts with `error: ` counts as a crash, so a rank must log whatever it survives as a warning.
+    """
 
     _muted_until = 0.0
 

@@ -171,7 +171,7 @@ class Archiver:
         self._last_error = f"{type(error).__name__}: {error}"
         self._events.write("archive_failed", step=stored.step, cause=self._last_error)
         if isinstance(error, DamageError):
-            log.error("Step %d cannot be archived, as it is damaged: %s", stored.step, error)
+            log.warning("Step %d cannot be archived, as it is damaged: %s", stored.step, error)
             self._waiting.pop(0)
         else:
             log.warning("Step %d could not be archived, and will be tried again: %s", stored.step, self._last_error)

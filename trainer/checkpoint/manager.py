@@ -236,7 +236,7 @@ class Checkpointer(SaveThread):
         except Exception as error:
             self.failure = error
             if self._peers.is_leader:
-                log.error("Step %d was not saved, and no checkpoint was deleted: %s", save.step, _describe(error))
+                log.warning("Step %d was not saved, and no checkpoint was deleted: %s", save.step, _describe(error))
                 self._events.write("save_failed", step=save.step, cause=_describe(error))
                 self._make_room(math.inf if _NO_ROOM.search(str(error)) else 0)
             return

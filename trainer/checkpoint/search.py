@@ -195,7 +195,7 @@ class Search(Generic[T]):
         def act() -> None:
             assert self._registry is not None
             done = self._registry.set_damaged_aside(folder, tier)
-            log.error("Step %d in the %s is damaged. %s %s", step, tier.title, cause, done)
+            log.warning("Step %d in the %s is damaged. %s %s", step, tier.title, cause, done)
             self._events.write("damaged", step=step, tier=tier.name, cause=cause)
 
         self.damaged.append(f"step {step} in the {tier.title}")

@@ -105,4 +105,4 @@ def curves(group: str, record: Record) -> dict[str, float]:
 def _report(kind: type[Sink], error: Exception) -> None:
     if kind.essential:
         raise error
-    log.error("The run goes on without the metrics sink %s, which failed: %r", kind.__name__, error)
+    log.warning("The run goes on without the metrics sink %s, which failed: %r", kind.__name__, error)

@@ -62,14 +62,14 @@ class StepLog:
                 del self._unwritten[: self._file.write(self._unwritten)]
         except OSError as error:
             if not was_behind:
-                log.error("%s cannot be written, so its records are held back: %s", self._path, error.strerror)
+                log.warning("%s cannot be written, so its records are held back: %s", self._path, error.strerror)
 
     def sync(self) -> None:
         """Flushes to storage. Called before a save, so that every saved step has its records."""
         try:
             os.fsync(self._file.fileno())
         except OSError as error:
-            log.error("%s cannot be flushed: %s", self._path, error.strerror)
+            log.warning("%s cannot be flushed: %s", self._path, error.strerror)
 
     def close(self) -> None:
         self._file.close()

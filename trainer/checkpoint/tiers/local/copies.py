@@ -168,7 +168,7 @@ class LocalCopies(SaveThread):
 
     def _failed(self, step: int, error: Exception) -> None:
         if self._peers.is_leader and self.failure is None:
-            log.error("Step %d was not saved locally; further failures in a row are only events: %s", step, error)
+            log.warning("Step %d was not saved locally; further failures in a row are only events: %s", step, error)
         self._events.write("save_failed", step=step, tier=self._tier.name, cause=str(error))
         self.failure = error
         self._keep_only(self._newest)
