@@ -47,8 +47,8 @@ class OptimizerConfig(Section):
     decay: PartLength | None = None
     """The length of the final decay in a `wsd` schedule. By default a fifth of `horizon`."""
     horizon: Length | None = None
-    """Where the schedule reaches its final learning rate, and stays there. By default the end of the run. Set it to
-    lengthen a run without changing its schedule."""
+    """Where the schedule reaches its final learning rate, and stays there. By default the end of the run. To lengthen
+    a run without changing its schedule, set this to the old length. That needs no `--accept-changes`."""
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The learning rate at `horizon`, as a share of `lr`."""
 

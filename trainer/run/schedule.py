@@ -65,6 +65,12 @@ class TrainingSchedule:
         is_same = math.isclose(before, now, rel_tol=1e-12)
         return None if is_same else Change(f"the learning rate of step {step}", before, now)
 
+    def keeps_horizon(self, saved: "TrainingSchedule") -> bool:
+        """Whether `optimizer.horizon` now states the point at which the saved schedule ended by default."""
+        steps_before, tokens_before = saved.position(saved.recipe.stage_start)
+        ends = Span(saved.total_steps - steps_before, "steps"), Span(saved.total_tokens - tokens_before, "tokens")
+        return saved.config.optimizer.horizon is None and self.config.optimizer.horizon in ends
+
     def sample_rates(self) -> list[dict[str, float]]:
         """The learning rate at the stage's first step, at the end of its warm-up, and after each tenth of it."""
         start, last = self.recipe.stage_start, self.total_steps
@@ -89,6 +95,8 @@ class TrainingSchedule:
         recipe = continue_recipe(saved.recipe, self.recipe, step, accept_changes=accept_changes)
         schedule = TrainingSchedule(self.config, recipe)
         every_change = changes(saved.config, self.config)
+        if self.keeps_horizon(saved):
+            every_change = [change for change in every_change if change.key != "optimizer.horizon"]
         altering = [*(change for change in every_change if change.alters_trajectory), *code]
         if rate := schedule.rate_change(saved, step):
             altering += [change for change in every_change if change.key == "train.length"]

@@ -4,9 +4,12 @@ import pytest
 
 from longstride.data.base.errors import InputError
 from longstride.data.base.units import Span
+from longstride.data.sampling.identity import SourceIdentity
+from longstride.data.sampling.recipe import recipe_from_stocks
 from longstride.trainer.config.loader import load_config, with_overrides
 from longstride.trainer.costs.size import parameter_count
 from longstride.trainer.run.recipe import open_run_data
+from longstride.trainer.run.schedule import TrainingSchedule
 from longstride.trainer.run.vocabulary import load_run_config
 
 WSD = ["optimizer.schedule=wsd", "optimizer.warmup=1.5%", "optimizer.decay=20 percent"]
@@ -66,3 +69,17 @@ def test_the_data_follows_its_own_seed_or_else_the_runs(tmp_path):
         return open_run_data(load_config("smoke", [f"run.dir={tmp_path}", *overrides])).recipe.rows(1)
 
     assert rows("run.seed=1", "data.seed=0") == rows() != rows("data.seed=1") == rows("run.seed=1")
+
+
+def test_a_run_grows_freely_if_its_horizon_is_its_old_length():
+    def schedule(*overrides):
+        config = load_run_config("smoke", [*WSD, *overrides])
+        stocks = dict.fromkeys(config.data.sources, SourceIdentity(10**9))
+        return TrainingSchedule(config, recipe_from_stocks(config.data, stocks, seed=0, batch_size=8))
+
+    saved = schedule("train.length=60 steps")
+    longer = schedule("train.length=70 steps", "optimizer.horizon=60 steps")
+    assert longer.continuing(saved, 60, accept_changes=False)[1] == []
+    assert all(longer.lr(step) == saved.lr(step) for step in range(1, 61))
+    with pytest.raises(InputError, match="horizon: None -> 59 steps"):
+        schedule("train.length=70 steps", "optimizer.horizon=59 steps").continuing(saved, 60, accept_changes=False)
