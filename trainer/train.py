@@ -10,6 +10,7 @@ from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.distributed.phase_tracker import PhaseTracker
 from longstride.trainer.distributed.rank_info import find_rank_info
 from longstride.trainer.distributed.stop_requests import StopRequests
+from longstride.trainer.parallel.setup import skip_cuda_without_a_driver
 from longstride.trainer.run.alerts import Alerts
 from longstride.trainer.run.outcome import Outcome, Start, ending_of
 
@@ -22,6 +23,7 @@ def train(config: Config, start: Start | None = None, peers: Peers | None = None
     Pass `peers` if this process has already joined its job. Python lets only the main thread catch signals, so in any
     other thread SIGTERM and Ctrl-C do not save the run.
     """
+    skip_cuda_without_a_driver()
     tracker = PhaseTracker(config)
     alerts = Alerts(config, is_leader=find_rank_info(os.environ).rank == 0)
     with StopRequests(config.run) as stops, alerts, contextlib.ExitStack() as membership:

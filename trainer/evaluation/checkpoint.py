@@ -25,6 +25,7 @@ from longstride.trainer.metrics.events import Record
 from longstride.trainer.model.params import Params
 from longstride.trainer.parallel.axes import batch_parts
 from longstride.trainer.parallel.mesh import build_mesh, check_fit
+from longstride.trainer.parallel.setup import skip_cuda_without_a_driver
 from longstride.trainer.state import abstract_state
 
 _TOKENS_A_DEVICE = 4096
@@ -40,6 +41,7 @@ def evaluate(
 ) -> Record:
     """Does what `longstride eval` does, in this process, and returns a dict like a line of eval.jsonl. `sets` and
     `tasks` map names to paths, and replace the run's own."""
+    skip_cuda_without_a_driver()
     stored = locate(checkpoint)
     named_sets, named_tasks = ([f"{name}={path}" for name, path in (each or {}).items()] for each in (sets, tasks))
     config = evaluation_config(stored, named_sets, overrides, named_tasks)

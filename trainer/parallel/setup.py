@@ -30,9 +30,8 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
 
 def prepare_process(config: Config) -> None:
     """Call this before the first use of a device. What the user has set in the environment is left as it is."""
+    skip_cuda_without_a_driver()
     on_gpu = expects_gpu()
-    if not on_gpu and installed(PLUGINS) and not any(map(os.path.exists, _DRIVER_FILES)):
-        os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Otherwise the CUDA plugin prints a traceback.
     if config.xla.keep_freed_memory and not on_gpu:
         keep_freed_memory()
     if on_gpu:
@@ -40,6 +39,15 @@ def prepare_process(config: Config) -> None:
         if config.xla.deterministic:
             os.environ.setdefault("NCCL_ALGO", "Ring")
     set_xla_flags((*gpu_flags(config.xla), *network_flags(config), *PATIENT_FLAGS) if on_gpu else (), config.xla)
+
+
+def skip_cuda_without_a_driver() -> None:
+    """Keeps JAX from trying a CUDA plugin on a machine that has no GPU driver, where it would print a traceback."""
+    if "JAX_PLATFORMS" in os.environ or any(map(os.path.exists, _DRIVER_FILES)) or not installed(PLUGINS):
+        return
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if (jax := sys.modules.get("jax")) and not jax.config.jax_platforms:  # JAX reads the variable only at its import.
+        jax.config.update("jax_platforms", "cpu")
 
 
 def expects_gpu() -> bool:

@@ -2,6 +2,7 @@ import os
 import platform
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ from longstride.trainer.callbacks.base import CallbackContext
 from longstride.trainer.callbacks.profiler import Profiler
 from longstride.trainer.config import Config
 from longstride.trainer.config.mesh import XlaConfig
+from longstride.trainer.evaluation.loading import load_model
 from longstride.trainer.metrics.events import Events
 from longstride.trainer.parallel import gpu_flags, setup
 from longstride.trainer.run.schedule import TrainingSchedule
@@ -105,3 +107,15 @@ def test_the_trace_holds_its_steps_and_no_others(tmp_path):
     (trace,) = tmp_path.rglob("*.xplane.pb")
     assert trace.is_relative_to(tmp_path / "trace")
     assert [step for step in range(1, 7) if f"marker-of-step-{step}".encode() in trace.read_bytes()] == [3, 4]
+
+
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_a_python_call_skips_the_cuda_plugin_only_without_a_driver(monkeypatch, tmp_path, has_driver):
+    os.environ.pop("JAX_PLATFORMS", None)
+    imported = mock.Mock(**{"config.jax_platforms": None})
+    monkeypatch.setattr(setup, "sys", mock.Mock(modules={"jax": imported}))
+    monkeypatch.setattr(setup, "installed", dict.fromkeys)
+    monkeypatch.setattr(setup, "_DRIVER_FILES", [tmp_path] * has_driver)
+    with pytest.raises(InputError):
+        load_model(tmp_path / "absent")
+    assert imported.config.update.mock_calls == ([] if has_driver else [mock.call("jax_platforms", "cpu")])
