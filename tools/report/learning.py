@@ -1,8 +1,8 @@
-"""The report's charts of training and validation loss, with all runs overlaid."""
+"""The report's charts of training loss, validation loss and task scores, with all runs overlaid."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -13,7 +13,7 @@ from longstride.tools.report.history import History, columns
 from longstride.tools.report.markup import Content, chart, chart_grid, note, table, tag
 from longstride.tools.report.runs import FEW, run_key, run_legend, run_line
 from longstride.tools.report.spikes import find_spikes
-from longstride.trainer.evaluation.results import FIGURES, differences, shown, shown_figures
+from longstride.trainer.evaluation.results import FIGURES, TASK_FIGURES, differences, shown, shown_figures, tasks_of
 from longstride.trainer.metrics.events import Record
 
 _BESIDE_THE_LOSS = {
@@ -28,7 +28,7 @@ _BESIDE_THE_LOSS = {
 }
 _LOGARITHMIC = ("loss", "grad_norm")
 MOST_CHARTS = 12
-"""At most this many sources, and this many validation sets, get a chart. A table lists them all."""
+"""At most this many sources, validation sets and tasks get a chart. A table lists them all."""
 _RECENT = 20
 
 
@@ -84,7 +84,12 @@ def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:
     for warning in not_comparable(runs):
         yield note(warning, warning=True)
     yield from run_legend(runs)
-    names = list(dict.fromkeys(name for run in runs for record in run.evaluations for name in record["sets"]))
+    for draw, key in ((_sets, "sets"), (_tasks, "tasks")):
+        names = dict.fromkeys(name for run in runs for record in run.evaluations for name in record.get(key) or ())
+        yield from draw(runs, list(names), axis) if names else ()
+
+
+def _sets(runs: Sequence[History], names: Sequence[str], axis: str) -> Iterator[Element]:
     charts = []
     for name in [*names[:MOST_CHARTS], None] if len(names) > 1 else [*names]:
         lines = [run_line(place, run, curve) for place, run in enumerate(runs) for curve in _curves(run, name, axis)]
@@ -103,6 +108,26 @@ def validation(runs: Sequence[History], axis: str) -> Iterator[Element]:
         ),
         text_columns=2,
     )
+
+
+def _tasks(runs: Sequence[History], names: Sequence[str], axis: str) -> Iterator[Element]:
+    def draw(name: str) -> Element:
+        lines = []
+        for place, run in enumerate(runs):
+            scores = (record | tasks_of(record)[name] for record in run.evaluations if name in tasks_of(record))
+            for _, comparable in groupby(scores, lambda score: score.get("content")):
+                found = columns(comparable, (axis, "accuracy"))
+                lines.append(run_line(place, run, reduce_curve(found[axis], 100 * found["accuracy"])))
+        return chart(f"Accuracy on {name}, in percent", line_chart(lines, axis))
+
+    yield chart_grid(*map(draw, names[:MOST_CHARTS]))
+    rows: Iterator[Sequence[Content]] = (
+        (run_key(place, run), name, shown(latest.get("step"), ","), *shown_figures(result, TASK_FIGURES))
+        for place, run in enumerate(runs)
+        for latest in run.evaluations[-1:]
+        for name, result in tasks_of(latest).items()
+    )
+    yield table(("Run", "Task", "Step", *TASK_FIGURES), rows, text_columns=2)
 
 
 def not_comparable(runs: Sequence[History]) -> list[str]:

@@ -66,6 +66,17 @@ def test_runs_overlay_and_all_their_text_stays_text(evaluated_run, tmp_path):
     assert "the sets differ" in report["not_comparable"][0] and page.has(report["not_comparable"][0])
 
 
+def test_a_run_with_only_tasks_shows_their_scores_and_no_table_of_losses(tmp_path):
+    append_record(tmp_path / "events.jsonl", {"event": "start", "time": 1e9, "step": 0})
+    for step, accuracy in ((1, 0.25), (2, 0.625)):
+        tasks = {"quiz": {"accuracy": accuracy, "normalized_accuracy": None, "examples": 8, "content": "same"}}
+        append_record(tmp_path / "metrics.jsonl", {"step": step, "tokens": step, "loss": 1.0})
+        append_record(tmp_path / "eval.jsonl", {"step": step, "tokens": step, "sets": {}, "tasks": tasks})
+    call("report", tmp_path).expect(0)
+    page = Page(tmp_path / "report.html")
+    assert page.has("Accuracy on quiz") and page.has("62.5%") and not page.has("Perplexity")
+
+
 def test_a_run_with_no_steps_yet_has_a_report_that_a_later_one_replaces(tmp_path):
     append_record(tmp_path / "events.jsonl", {"event": "start", "time": 1e9, "step": 0})
     for _ in range(2):
