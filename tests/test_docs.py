@@ -48,6 +48,7 @@ def test_from_text_to_a_model_and_on_from_that_model():
     output = follow("guides/continue-hugging-face.md")
     assert "Not comparable" not in output and "rows start from their pieces" in output
     assert json.loads(Path("chat-model/tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+    assert "assistant: " in json.loads(Path("tuned-model/tokenizer_config.json").read_text())["chat_template"]
     assert records("runs/continued/eval.jsonl")[0]["loss"] < first["loss"]
     assert read_tensors("continued-model").keys() == read_tensors("manual-model").keys()
 

@@ -35,7 +35,10 @@ _PROBE = Conversation([{"role": "user", "content": "Hello?"}, {"role": "assistan
 def choose_chat(config: PrepareConfig, tokenizer: Tokenizer) -> Chat:
     """Tries the template, and finds the token with which it ends a reply."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise InputError("Conversations need a tokenizer with a chat template, and `bytes` has none.")
+        raise InputError(
+            "`bytes` cannot encode conversations. For a model that was trained on it, give --tokenizer the folder of "
+            "that model's export, and name a template with tokenizer.chat_template=FILE."
+        )
     own = {"eos_token": tokenizer.eos_id, "bos_token": tokenizer.bos_id}
     settings = {role: tokenizer.token(each) for role, each in own.items() if each is not None} | dict(
         tokenizer.settings

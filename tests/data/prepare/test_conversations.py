@@ -144,6 +144,10 @@ def test_a_template_that_misbehaves_only_on_the_data_is_refused_too(tmp_path):
     assert "outside the sandbox" in run(tmp_path, [TALK], "--skip-bad", template=template).expect(2).err
 
 
+def test_the_bytes_tokenizer_is_refused_with_a_way_out(tmp_path):
+    assert "the folder of that model's export" in run(tmp_path, [TALK], tokenizer="bytes").expect(2).err
+
+
 def test_bad_conversations_are_named(tmp_path):
     bad = {
         "no turn of the assistant": chat("Alone"),
