@@ -160,7 +160,8 @@ def test_all_pass_on_two_hosts(tmp_path):
     config = tiny_config(tmp_path)
     hosts = ("--processes", 2, "--devices-per-process", 2, "mesh.tensor=2", "train.microbatches=2")
     report = call("check", config, *hosts, "model.compute_dtype=bfloat16", "optimizer.lr=1e-2", "--json").expect(0).json
-    assert [check["passed"] for check in report["checks"].values()] == [True] * 5
+    passed = {name: check["passed"] for name, check in report["checks"].items()}
+    assert passed.pop("level") is None and list(passed.values()) == [True] * 6  # `level` needs model.base.
     assert list(tmp_path.iterdir()) == [config]
 
 
