@@ -141,6 +141,12 @@ class Forecaster:
                     f"No law can be fitted: the loss falls with more {name} by no more than its noise. Widen that "
                     "range, and see that each run has a well-tuned learning rate."
                 )
+        for name, exponent in (("size", fit.law.alpha), ("length", fit.law.beta)):
+            if exponent > 0.99 * _EXPONENTS[1]:
+                raise InputError(
+                    f"No law can be fitted: the loss stops falling after the smallest {name}. Check the larger runs' "
+                    f"learning rate, or use a wider range of {name}s."
+                )
         smaller = {int(chosen.sum()): chosen for chosen in (runs.flops * by <= runs.flops.max() for by in _BACK_TESTS)}
         tests = [_back_test(runs, each) for each in smaller.values() if not _problem(runs.where(each), _CONSTANTS + 1)]
         if not tests:

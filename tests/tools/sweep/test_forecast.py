@@ -73,8 +73,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
         (table((n, 20 * n, LAW.loss(n, 20 * n)) for n in np.geomspace(1e7, 1e9, 9)), "cannot be told apart"),
         (table((n, d, 3) for n, d in GRID), "no more than its noise"),
         (table((n, d, LAW.loss(1e17 / n, d)) for n, d in GRID), "falls with more parameters by no more"),
+        (table((n, d, LAW.loss(min(n, GRID[0][0] * 1.5), d)) for n, d in GRID), "stops falling after the smallest"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_tables_and_degenerate_runs_get_no_number(tmp_path, text, message):
     result = forecast(tmp_path, text).expect(2)
