@@ -1,6 +1,6 @@
 """What experts and the per-source loss cost in a CPU step, from interleaved steps in one process.
 
-python benchmarks/step_ratios.py [--rounds N] [--rows N]
+python benchmarks/step_ratios.py [--rounds N] [--rows N] [--only experts|sources]
 
 The comparison with transformers needs `make parity`'s environment, and is left out without it.
 """
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 
@@ -69,6 +70,31 @@ def ours(config: Config, by_source: bool = True) -> Step:
     return step
 
 
+def with_batched_matmuls(config: Config) -> Step:
+    """XLA's best case: batched matmuls with no loop and no padding, as if every expert had exactly the mean load. The
+    results are wrong, but the step does all of its other work."""
+    from longstride.trainer.kernels import experts, grouped
+
+    def by_expert(x):
+        return x.reshape(config.model.experts.count, -1, x.shape[-1])
+
+    def forward(kernel, x, stacks, tiles, turned):
+        return [kernel.precision.einsum("eti,eio->eto", by_expert(x), w).reshape(len(x), -1) for w in stacks]
+
+    def backward(kernel, x, stacks, tiles, turned, d_ys):
+        d_ys = [by_expert(d_y) for d_y in d_ys]
+        d_x = sum(kernel.precision.einsum("eto,eio->eti", *each) for each in zip(d_ys, stacks, strict=True))
+        return d_x.reshape(x.shape), [kernel.precision.sum_of_outer(by_expert(x), d_y) for d_y in d_ys]
+
+    step = ours(config)
+    with (
+        mock.patch.multiple(grouped.Loop, forward=forward, backward=backward),
+        mock.patch.multiple(experts, loop_tile=lambda *_: 1, tile_count=lambda choices, *_: choices),
+    ):
+        step()  # The first step is compiled.
+    return step
+
+
 def transformers_mixture(config: Config) -> Step:
     import torch
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
@@ -110,16 +136,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--rows", type=int, default=16, help="of the mixtures' batches")
+    parser.add_argument("--only", choices=("experts", "sources"))
     options, config = parser.parse_args(), load_config("ref-small")
     rounds = options.rounds
     prepare_process(config)
-    rows = ratios(ours(config, by_source=False), {"Per-source loss, over none": ours(config)}, 6 * rounds, 5)
+    rows = []
+    if options.only != "experts":
+        rows += ratios(ours(config, by_source=False), {"Per-source loss, over none": ours(config)}, 6 * rounds, 5)
     with tempfile.TemporaryDirectory() as folder:
         # Random ids load a new router evenly. Text in bytes has so few kinds of token that a few experts get them all.
         write_corpus(folder, np.random.default_rng(0).integers(config.model.vocab_size, size=(500, 1000)))
-        for load, data in (("even", [f"data.sources={{ids: {{path: {folder}}}}}"]), ("uneven", [])):
+        loads = {"even": [f"data.sources={{ids: {{path: {folder}}}}}"], "uneven": []}
+        for load, data in loads.items() if options.only != "sources" else ():
             mixture = with_overrides(config, [*MIXTURE, *data, f"train.batch_size={options.rows}"])
             others = {f"64 experts over dense, {load} load": ours(mixture)}
+            if load == "even":
+                others["The same with batched matmuls"] = with_batched_matmuls(mixture)
             if importlib.util.find_spec("transformers"):
                 others[f"transformers' over our dense, {load} load"] = transformers_mixture(mixture)
             rows += ratios(ours(with_overrides(mixture, ["model.experts=null"])), others, rounds, SETTLING_STEPS)
