@@ -271,10 +271,10 @@ def _read(path: Path) -> bytes:
 
 
 def _download(name: str) -> Path:
-    hub = import_extra("huggingface_hub", "hf")
+    hub, errors = import_extra("huggingface_hub", "hf"), import_extra("huggingface_hub.errors", "hf")
     try:
         for file in TOKENIZER_FILES[:-1]:
-            with contextlib.suppress(hub.errors.EntryNotFoundError):
+            with contextlib.suppress(errors.EntryNotFoundError):
                 path = Path(hub.hf_hub_download(name, file))
                 break
         else:
@@ -286,7 +286,7 @@ def _download(name: str) -> Path:
         ) from error
     halves = [_MERGES_FILE, _ADDED_FILE] * (path.name == _VOCAB_FILE)
     for file in (SETTINGS_FILE, _ROLES_FILE, TEMPLATE_FILE, *MODEL_FILES, *halves):
-        with contextlib.suppress(hub.errors.EntryNotFoundError):
+        with contextlib.suppress(errors.EntryNotFoundError):
             hub.hf_hub_download(name, file)
     return path
 

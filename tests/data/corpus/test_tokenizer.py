@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from longstride.data.base.errors import InputError
 from longstride.data.corpus.tokenizer import load_tokenizer
+from support.commands import child_environment
 
 TEXT = "naïve café, 中文 and code: x = 1\n"
 
@@ -16,6 +19,19 @@ def folder(tmp_path):
     tokenizer.train_from_iterator([TEXT] * 3, 280, special_tokens=["<s>", "</s>", "<stop>"], show_progress=False)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     return tmp_path
+
+
+def test_a_new_process_finds_a_tokenizer_of_the_hub_in_its_cache(folder, tmp_path):
+    """Only a new process shows whether the hub's lazily imported modules are there."""
+    model, commit = tmp_path / "hub/models--owner--name", "0" * 40
+    (model / "refs").mkdir(parents=True)
+    (model / "refs/main").write_text(commit)
+    (model / "snapshots" / commit).mkdir(parents=True)
+    (folder / "tokenizer.json").rename(model / "snapshots" / commit / "tokenizer.json")
+    script = "from longstride.data.corpus.tokenizer import load_tokenizer; load_tokenizer('owner/name')"
+    env = child_environment(HF_HUB_OFFLINE=1, HF_HUB_CACHE=tmp_path / "hub")
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_text_round_trips_and_byte_lengths_add_up(folder):
