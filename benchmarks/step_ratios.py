@@ -19,6 +19,7 @@ from longstride.data.api import Loader, build_recipe, open_catalog, write_corpus
 from longstride.tools.console import print_table
 from longstride.trainer.config import Config
 from longstride.trainer.config.loader import load_config, with_overrides
+from longstride.trainer.parallel import allocator
 from longstride.trainer.parallel.setup import prepare_process
 
 MIXTURE = ["model.experts={count: 64, active: 4, mlp_dim: 192}"]
@@ -86,13 +87,8 @@ def with_batched_matmuls(config: Config) -> Step:
         d_x = sum(kernel.precision.einsum("eto,eio->eti", *each) for each in zip(d_ys, stacks, strict=True))
         return d_x.reshape(x.shape), [kernel.precision.sum_of_outer(by_expert(x), d_y) for d_y in d_ys]
 
-    step = ours(config)
-    with (
-        mock.patch.multiple(grouped.Loop, forward=forward, backward=backward),
-        mock.patch.multiple(experts, loop_tile=lambda *_: 1, tile_count=lambda choices, *_: choices),
-    ):
-        step()  # The first step is compiled.
-    return step
+    step = mock.patch.multiple(grouped.Loop, forward=forward, backward=backward)(ours(config))
+    return mock.patch.multiple(experts, loop_tile=lambda *_: 1, tile_count=lambda choices, *_: choices)(step)
 
 
 def transformers_mixture(config: Config) -> Step:
@@ -139,6 +135,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("experts", "sources"))
     options, config = parser.parse_args(), load_config("ref-small")
     rounds = options.rounds
+    # Steps of several sizes take turns here. A trimmed heap would add page faults that a real run does not have.
+    allocator._SMALL_PROCESS = 2**62
     prepare_process(config)
     rows = []
     if options.only != "experts":
