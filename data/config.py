@@ -116,7 +116,8 @@ class CacheConfig(Section):
     dir: LocalPath | None = None
     """A folder on each host's own disk for the node cache, which fetches rows ahead. Unset, there is no cache."""
     size: Bytes = 10 * 10**9
-    """The disk quota, shared by all processes of a host. Half is for reading ahead, and half for consumed steps."""
+    """The disk quota, shared by all processes of a host. Half is for reading ahead, and half keeps recent steps
+    for a restart."""
     ahead: Positive = 10_000
     """The most steps that are fetched ahead. As many consumed steps are kept for a restart, while there is room."""
 

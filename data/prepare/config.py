@@ -187,9 +187,9 @@ class ContaminationConfig(Section):
 
 class ShardsConfig(Section):
     size: Annotated[Bytes, Field(ge=1)] = 8_000_000
-    """The target size of the text in one part, which becomes one shard. The count is rounded up to a power of two."""
+    """The target size of the text in one shard. The number of shards is rounded up to a power of two."""
     max_count: Annotated[Positive, Field(le=99_999)] = 512
-    """The most parts. With more text than that, the parts grow beyond `size`."""
+    """The most shards. With more text than fits in that many, the shards grow beyond `size`."""
     row_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
     """Pack the training split into rows of this many tokens by best fit (`--row-length`), 16M tokens at a time."""
 

@@ -54,7 +54,7 @@ def render():
             MTP,
             table(("Family", "A module's layer is named", "Modules"), mtp),
             REFUSED,
-            table(("Key", "Supported values", "Because in Longstride", "Families"), _restrictions()),
+            table(("Key", "Supported values", "Longstride's limit", "Families"), _restrictions()),
             f"RoPE scaling must be one of {_listed(SCALING_KEYS)}.\n",
             LIMITS,
         ]

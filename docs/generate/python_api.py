@@ -29,9 +29,9 @@ RETURNED = {data_api: (Recipe, Loaded), trainer_api: (Outcome, StoredStep), tool
 """Types that the public functions return, and that a program does not construct."""
 INTRODUCTION = """# Python API
 
-The names on this page are public: a program that uses them as described here keeps working in every later release. So
-are [`longstride.trainer.extensions`](extensions.md), the commands with their flags, and the config keys. Everything
-else under `longstride` may change. [The Python guide](../guides/python.md) has examples.
+The names on this page are public: a program that uses them as described here keeps working in every later release. The
+same holds for [`longstride.trainer.extensions`](extensions.md), the commands with their flags, and the config keys.
+Everything else under `longstride` may change. [The Python guide](../guides/python.md) has examples.
 """
 
 

@@ -34,7 +34,7 @@ def check(
 ) -> None:
     """Test the model, the data and resuming before a run. Exits 1 if a check fails. The run folder is not touched.
 
-    With launch options, all checks but the last must end within `launch.deadlines.start`.
+    With launch options, all checks but `resume` must end within `launch.deadlines.start`.
     """
     from longstride.tools.checks.config import beside_the_run, for_checking
     from longstride.trainer.distributed.peers import Peers

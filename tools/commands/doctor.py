@@ -26,7 +26,7 @@ def doctor(
     source: ConfigArgument,
     overrides: OverridesArgument = None,
     seconds: Annotated[float, typer.Option(metavar="N", help="Seconds for each read test, at most 600.")] = 30,
-    quick: Annotated[bool, typer.Option("--quick", help="Check only the hosts and their mounts.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Check only the hosts, GPUs, network and mounts.")] = False,
     as_json: JsonOption = False,
     dispatched: Annotated[str | None, typer.Option("--visit", hidden=True)] = None,
     report_file: HandBackOption = None,

@@ -22,7 +22,8 @@ SetsOption = Annotated[
     typer.Option(
         "--set",
         metavar="NAME=PATH",
-        help="A validation set, which is read whole. Replaces the run's sets and tasks. May be repeated.",
+        help="A validation set, which is read whole unless you give eval.max_tokens. Replaces the run's sets and "
+        "tasks. May be repeated.",
     ),
 ]
 TasksOption = Annotated[
@@ -59,8 +60,8 @@ def evaluate(
 ) -> None:
     """Measure a checkpoint's loss on each validation set and its accuracy on each task. The run is only read.
 
-    The model, packing, sets and tasks come from the checkpoint, and overrides may change them. Any devices will do, and
-    the training corpus is not needed. With launch options, the evaluation must end within `launch.deadlines.start`.
+    The model, packing, sets and tasks come from the checkpoint, and overrides may change them. It runs on any devices,
+    and needs no training corpus. With launch options, the evaluation must end within `launch.deadlines.start`.
     """
     from longstride.trainer.checkpoint.locate import locate
     from longstride.trainer.config.loader import load_config

@@ -104,7 +104,8 @@ def _loss(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     diverged = f"; {fit['diverged']} diverged" if fit["diverged"] else ""
     yield "fit", f"{fit['runs']} runs, with an RMS error of {fit['rms_error']:.2%}{diverged}"
     for test in report["back_tests"]:
-        yield "back-test", "{runs} runs miss the largest, {reach:.1f} times beyond them, by {error:+.2%}".format(**test)
+        said = "a fit to {runs} runs is off by {error:+.2%} on the largest, which has {reach:.1f} times their FLOPs"
+        yield "back-test", said.format(**test)
     yield "best size", f"for {best['flops']:.3g} FLOP, {run(best)}, with a loss of {best['loss']:.4f}"
     for label, found in (("best learning rate", report["best_lr"]), ("best batch size", report["best_batch_size"])):
         if found and found["value"] is None:

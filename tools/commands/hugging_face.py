@@ -23,7 +23,10 @@ class Dtype(StrEnum):
 def export(
     checkpoint: CheckpointArgument,
     out: OutOption,
-    dtype: Annotated[Dtype | None, typer.Option(help="By default float32, or an import's own dtype.")] = None,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(help="By default float32. An import that has not been trained since keeps its dtype."),
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="T", help="A tokenizer's file, folder or hub name, if CKPT holds none.")
     ] = None,

@@ -148,7 +148,7 @@ class Checkpointer(SaveThread):
         Arrays may have elements of up to 32 bits. Save a typed random key as `jax.random.key_data(key)`. Only rank 0's
         items are stored. One save runs at a time, so this first waits for the previous one. If that failed to write,
         the failure was logged and this save goes ahead. If it found non-finite values or replicas that differ, this
-        call raises. Pruning keeps the newest checkpoint up to each step in `sound`.
+        call raises. `sound` lists steps known to be good. For each, the newest checkpoint at or before it is kept.
         """
         asked = time.monotonic()
         self.join()

@@ -45,7 +45,7 @@ class ArchiveConfig(Section):
     a step of the new generation is archived. If unset, nothing is deleted."""
     patience: Seconds = 120.0
     """How long a job retries an unreachable archive before it exits 70, when it needs the archive to restore, rewind or
-    finish. A small call also counts as failed after this time (at least 10 s, and at most 30 s)."""
+    finish. A single listing or small read times out sooner: after this time, limited to between 10 and 30 s."""
 
 
 class LocalConfig(Section):

@@ -13,12 +13,13 @@ class DivergenceConfig(Section):
     """A loss above this multiple of the running mean of about 50 steps is a loss spike. Warnings and alerts compare
     with the best running mean so far, and also need a rise of 0.5."""
     patience: Positive = 20
-    """This many loss spikes or non-finite losses in a row are a divergence."""
+    """After this many loss spikes or non-finite losses in a row, a job with `rewind` goes back. Without `rewind`, it
+    raises the alert `blown_up` and goes on."""
     skip_more: Count = 0
     """How many more steps of data an automatic rewind skips, after the step at which it saw the divergence."""
     max_rewinds: Positive = 5
-    """How often the whole run may rewind by itself. The next divergence exits 1. The replay of a spike counts as one,
-    together with the skip that may follow it."""
+    """How often the whole run may rewind by itself. The next divergence exits 1. Replaying a spike and then
+    skipping its data count as one rewind."""
     replay_every: Count = 0
     """Checks for silent data corruption (SDC) by running each Nth step, and a job's last, three times. A divergence is
     then also replayed before its data is skipped. 0 is off. GPUs need `xla.deterministic`."""

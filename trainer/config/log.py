@@ -64,6 +64,6 @@ class LogConfig(Section):
     """How long a job waits at its end for W&B or MLflow to catch up. The next start sends the rest."""
     alert_command: Secret | None = Field(default=None, repr=False)
     """A shell command that is run for each alert, with the event as JSON on stdin. It has one minute, and its failure
-    is only a warning. Its output is logged, with the longer words of the command hidden."""
+    is only a warning. Its output is logged, with any part of the command that could be a secret hidden."""
     alert_every: Seconds = 3600.0
     """An alert that can repeat, such as a loss spike or a restart, is sent at most once in this time."""

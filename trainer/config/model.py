@@ -53,7 +53,8 @@ class ModelConfig(Section):
     mtp: MtpConfig | None = None
     vocab_size: Size = Field(default=8192, le=2**31 - VOCAB_MULTIPLE)
     """The number of token ids. If it is unset, a new run takes it from its initial weights, or else from its corpus's
-    tokenizer. Stored weights are padded to a multiple of 128 rows; the extra rows are never predicted."""
+    tokenizer. The default applies only if neither is known. Stored weights are padded to a multiple of 128 rows; the
+    extra rows are never predicted."""
     tie_embeddings: bool = False
     """The output layer shares its weights with the embedding."""
     scale_embeddings: bool = False
@@ -103,7 +104,7 @@ class ModelConfig(Section):
     init_std: MayChange[float] = Field(default=0.02, gt=0)
     """The standard deviation of the initial weights. A sublayer's last matrix gets this over `sqrt(2 x layers)`."""
     init_from: MayChange[Location | None] = None
-    """A checkpoint whose weights a new run starts from."""
+    """A checkpoint whose weights a new run starts from. Its path may change, but a resume refuses other weights."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on each sublayer's result. The mask depends only on the seed, the step and a token's place in the
     batch."""

@@ -61,7 +61,7 @@ class OptimizerConfig(Section):
     weight_decay: float = Field(default=0.1, ge=0)
     """Decoupled weight decay. It is multiplied by the learning rate, as in PyTorch."""
     clip_norm: float | None = Field(default=1.0, gt=0)
-    """Gradient clipping: the limit on the global norm. `null` turns it off. The logged `grad_norm` is from before."""
+    """The limit on the gradient's global norm. `null` turns clipping off. `grad_norm` is logged before clipping."""
     qk_clip: float | None = Field(default=None, gt=0)
     """QK-clip's limit on attention logits, such as 100. After each update, a head that passed it has its q and k
     weights scaled down, unless they are frozen. It cannot be combined with `model.qk_norm`."""

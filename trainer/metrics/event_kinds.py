@@ -39,7 +39,7 @@ TRAINING_EVENTS = {
         "The run diverged in steps `first` to `step`. The job rewinds or exits 1.", "first step cause", "urgent"
     ),
     "router_collapsed": EventKind(
-        "In these MoE layers, half of the experts beyond `active` have had under a tenth of the mean load for 100 "
+        "In these MoE layers, at least (count - active) / 2 experts have had under a tenth of the mean load for 100 "
         "steps.",
         "step layers",
         "urgent",

@@ -35,7 +35,7 @@ STEP_FIELDS = {
     "bytes_fetched": "The bytes that rank 0 has read from the corpus since the job started.",
     "slowest_rank_seconds": (
         "The longest that any rank spent on its own work before this step. If it is near `step_seconds`, a host is "
-        "holding the GPUs up. Steps within a quarter of a second share one mean, which is rounded by up to 0.3%."
+        "holding the GPUs up. Short steps are averaged over 0.25 s, and the value is rounded by up to 0.3%."
     ),
     "device_memory_bytes": "The fullest device's peak memory in this job, to within 0.3%. It is `null` on a CPU.",
     "extra": "The numbers that callbacks logged for this step, by name.",
