@@ -36,6 +36,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_from_text_to_a_model_and_on_from_that_model():
     follow("guides/text-to-model.md")
@@ -106,6 +107,7 @@ def test_adding_a_layer(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_three_stages_and_an_average():
     follow("guides/stages.md")

@@ -76,6 +76,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_of_extensions_resumes_bit_for_bit_with_its_callbacks_state(runs):
     assert_same_run(runs / "run", runs / "control")
     ours, control = (json.loads((runs / name / "best.json").read_text()) for name in ("run", "control"))

@@ -19,6 +19,7 @@ def example_under(heading):
     return re.search(rf"## {heading}\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_the_notebook_trains_evaluates_exports_and_loads_the_better_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

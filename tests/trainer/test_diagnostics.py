@@ -33,6 +33,7 @@ def assert_adds_up(line):
     assert total / line["step_targets"] == pytest.approx(line["loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_sources_losses_add_up_to_the_loss(runs):
     lines, (_, recipe) = metrics(runs[0]), read_recipe(runs[0])
     assert [list(line["source_loss"]) for line in lines] == [["code", "prose"]] * 4 + [["code"]] * 2

@@ -69,6 +69,7 @@ def test_the_supervisor_takes_the_real_trainer_through_a_kill_to_the_same_bits(t
     assert_same_run(job.run, control)
 
 
+@pytest.mark.slow
 def test_one_ranks_write_error_is_named_by_all_and_the_next_save_is_made(begun):
     run, _ = begun
     [failed] = events(run, "save_failed")

@@ -40,6 +40,7 @@ class Takedown:
         return call("data", "trace", self.folder / name, "--document", "jane", "--json").expect(0).json
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_a_run_goes_on_through_a_takedown_and_says_what_it_can_prove(tmp_path):
     down, run = Takedown(tmp_path), tmp_path / "run"

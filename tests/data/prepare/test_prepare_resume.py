@@ -75,6 +75,7 @@ def assert_unfinished(out):
         open_source("corpus", SourceConfig(path=str(out / "train")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "code"), [("driver", -signal.SIGKILL), ("worker", 70), ("keyboard", 130)])
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bytes(victim, code, raw, unbroken, tmp_path):
     with start(raw, tmp_path, start_new_session=True) as process:

@@ -57,6 +57,7 @@ def assert_fails(verdict, detail):
     assert verdict.passed is False and detail in verdict.detail, verdict
 
 
+@pytest.mark.slow
 def test_all_pass_and_the_run_folder_is_not_touched(tmp_path):
     config, scratch = tiny_config(tmp_path), tmp_path / "scratch"
     for folder in (tmp_path / "run", scratch):
@@ -72,6 +73,7 @@ def test_all_pass_and_the_run_folder_is_not_touched(tmp_path):
     assert (snapshot(tmp_path), set(tmp_path.rglob("*"))) == before
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_a_failed_check_exits_1_and_stream_packing_needs_no_document_check(tmp_path):
     overrides = ("optimizer.lr=0", "data.packing=stream", "train.length=1 step")
@@ -124,6 +126,7 @@ def test_a_mean_that_counts_padding_is_found(monkeypatch, subject):
     assert_fails(checks.check_padding(subject, BATCH), "a padded step has the loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", [None, "gradients of the wrong labels"])
 def test_a_batch_is_fitted_unless_the_gradients_are_wrong(monkeypatch, subject, bug):
     def misled(real, config, mesh, params, batch, *rest):
@@ -135,6 +138,7 @@ def test_a_batch_is_fitted_unless_the_gradients_are_wrong(monkeypatch, subject, 
     assert checks.check_fit(subject, BATCH, 200).passed is (bug is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forget", "detail"),
     [

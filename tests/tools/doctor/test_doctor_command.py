@@ -44,6 +44,7 @@ def names_under(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
+@pytest.mark.slow
 def test_two_processes_pass_and_leave_only_their_figures(tmp_path):
     folder = tmp_path / "集群 a"
     folder.mkdir()

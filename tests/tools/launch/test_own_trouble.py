@@ -63,6 +63,7 @@ def test_a_pause_of_the_supervisor_blames_nobody(job, seconds, blamed):
     assert all("the supervisor itself was held up" in failure["cause"] for failure in job.events("attempt_failed"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stalls", [False, True], ids=["the ranks outlast it", "a rank passes its deadline"])
 def test_a_pause_of_shared_storage_is_told_from_a_dead_host(job, stalls):
     pause = job.folder / "pause"

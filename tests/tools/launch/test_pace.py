@@ -42,6 +42,7 @@ def test_a_restart_takes_the_processes_that_stood_by_and_none_outlives_the_job(j
     assert len(restart) > 3 and min(restart.values()) >= 0
 
 
+@pytest.mark.slow
 def test_a_hang_is_noticed_by_the_runs_own_pace_long_before_the_deadline(job):
     job.plant("hang", rank=1, phase="data", step=30)
     said = job.launch("--processes=2", "train.length=40 steps", "launch.hang_timeout=1s").expect(0).err

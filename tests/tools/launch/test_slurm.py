@@ -99,6 +99,7 @@ def steps_so_far(job):
     return int(job.seen(0)["env"]["SLURM_STEP_ID"]) + 1
 
 
+@pytest.mark.slow
 def test_an_attempt_takes_one_step_and_a_step_that_is_cancelled_blames_no_host(slurm, tmp_path):
     with stand_in_job(tmp_path, steps=10**6) as job:
         job_id = slurm.submit(job, "--nodes=4")
@@ -112,6 +113,7 @@ def test_an_attempt_takes_one_step_and_a_step_that_is_cancelled_blames_no_host(s
     assert [event["hosts"] for event in job.events("attempt_failed")] == [[]]
 
 
+@pytest.mark.slow
 def test_a_node_whose_agent_cannot_start_gives_way_at_once(slurm, tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\n[ "$SLURMD_NODENAME" = node2 ] && exit 9\nexec {sys.executable} "$@"\n')

@@ -21,6 +21,7 @@ def hosts(tmp_path_factory):
         yield box
 
 
+@pytest.mark.slow
 def test_a_spare_takes_over_from_a_host_that_keeps_failing_and_text_stays_text(hosts, tmp_path):
     python = tmp_path / AWKWARD.replace("/", "")
     python.write_text(f'#!/bin/sh\necho "a login banner"\nexec {shlex.quote(sys.executable)} "$@"\n')

@@ -42,6 +42,7 @@ def test_a_killed_rank_ends_the_others_with_their_stacks_and_the_job_resumes(job
     assert (ledger.useful_steps, ledger.failures) == (10, 1) and ledger.seconds["downtime"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["hang", "hang_holding_gil"])
 def test_the_rank_that_the_others_wait_for_is_blamed(job, action):
     job.plant(action, rank=1, phase="data", step=3)

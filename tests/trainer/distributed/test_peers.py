@@ -17,6 +17,7 @@ def on_three_ranks():
         yield run
 
 
+@pytest.mark.slow
 def test_a_value_that_is_long_on_its_way_arrives():
     with contextlib.ExitStack() as links:
 

@@ -18,6 +18,7 @@ def test_a_run_is_evaluated_once_at_each_due_step_and_at_its_end(evaluated_run):
     assert results[-1]["loss"] < results[0]["loss"]
 
 
+@pytest.mark.slow
 def test_the_command_repeats_the_runs_figures_on_any_number_of_hosts(evaluated_run, tmp_path, monkeypatch):
     before, during = snapshot(evaluated_run), records(evaluated_run / "eval.jsonl")[-1]
     monkeypatch.chdir(tmp_path)

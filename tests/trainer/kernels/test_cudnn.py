@@ -123,6 +123,7 @@ def test_start_up_refuses_a_bad_kernel(hopper, monkeypatch, fault, message):
         self_check.check_gpu_paths(*tiny(*HALF, "model.compute_dtype=float32"))
 
 
+@pytest.mark.slow
 def test_start_up_checks_a_window_to_the_key_however_long_it_is(hopper, monkeypatch):
     spec = training_spec(*tiny(*HALF, "model.compute_dtype=float32", "model.window=4096"))
     emulate(monkeypatch)
@@ -141,6 +142,7 @@ def test_cudnn_is_given_the_window_in_local_layers_alone(hopper, packing):
     assert set(calls) == {(direction, window) for direction in ("", "Backward") for window in ("0", "100")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chunk", "window", "cap"), [(8, None, 8), (4, None, 8), (7, 5, 8), (4, 9, 8), (8, None, 2), (4, 6, 2)]
 )

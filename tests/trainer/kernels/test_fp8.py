@@ -33,6 +33,7 @@ def test_any_magnitude_is_held_and_a_value_rounds_the_same_beside_larger_ones(dt
         assert np.isnan(rounded(np.append(x[1:], np.float32(bad)), dtype)).all()
 
 
+@pytest.mark.slow
 def test_gradients_are_near_the_wide_ones_and_the_same_on_any_mesh():
     config, mesh = tiny("model.fp8=true")
     params, batch = random_params(config.model), packed_batch()

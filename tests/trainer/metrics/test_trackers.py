@@ -41,6 +41,7 @@ def tracked(tmp_path_factory):
     return folder, [(line["step"], line["loss"]) for line in first + metrics(folder / "run")[2:]]
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_through_a_resume_and_a_rewind(tracked):
     folder, losses = tracked
     files = sorted(folder.glob("run/wandb/offline-run-*/*.wandb"))

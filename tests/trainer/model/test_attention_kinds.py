@@ -10,6 +10,7 @@ SPLIT = ("mesh={data: 1, fsdp: 2, context: 2, tensor: 2}", "model.remat=dots")
 STAGES = ("mesh={data: 2, fsdp: 1, pipeline: 2}", "train.microbatches=4", "model.remat=full")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

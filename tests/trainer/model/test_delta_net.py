@@ -51,6 +51,7 @@ def test_sampling_with_the_recurrent_state_gives_the_logits_of_a_full_pass():
     assert_close(np.array(found), wanted, 2e-5)
 
 
+@pytest.mark.slow
 def test_the_engine_gives_the_gradients_of_the_definition_with_heads_split_along_tensor_and_context():
     overrides = ("model.layers=1", "model.pattern=[linear]", "mesh.context=2", "mesh.tensor=2", "model.remat=attention")
     assert_engine_follows_definition(*tiny(*DELTA_NET, *overrides), packed_batch(rows=1, seq=70))

@@ -94,6 +94,7 @@ def _registered():
     sys.modules.pop(EXAMPLE, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -244,6 +245,7 @@ def test_a_module_that_would_be_silently_wrong_is_refused(inner, message):
         Transformer(tiny("model.parts.mlp=wrong")[0].model, rngs=nnx.Rngs(0))(BATCH.tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_device")
 def test_a_hybrid_is_planned_resumes_bit_for_bit_and_samples_what_its_loaded_model_predicts(tmp_path):
     own = [HYBRID[0], "model.pattern=[recurrent, default]", "model.layers=2", "train.length=4 steps"]

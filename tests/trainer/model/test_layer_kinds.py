@@ -90,6 +90,7 @@ def plain_loss(batch, params):
     return -jnp.take_along_axis(logits, batch.labels[..., None], -1)[..., 0].mean(where=batch.loss_mask)
 
 
+@pytest.mark.slow
 def test_nested_loops_on_a_mesh_give_the_gradients_of_a_plain_model():
     config, mesh = tiny(*EVERYTHING, "mesh.fsdp=2", "mesh.tensor=2", "model.remat=dots", "model.attention=reference")
     params, batch = random_params(config.model), packed_batch(rows=6)

@@ -41,7 +41,11 @@ def expected(*overrides):
         ((SOFTMAX,), ()),
         (("model.experts={count: 8, active: 1, mlp_dim: 6}",), ()),
         ((SOFTMAX,), ("mesh.expert=4", "train.microbatches=2", "model.remat=full")),
-        ((SIGMOID, "model.layers=4"), ("mesh.expert=2", "mesh.pipeline=2", "mesh.tensor=2", *TIGHT)),
+        pytest.param(
+            (SIGMOID, "model.layers=4"),
+            ("mesh.expert=2", "mesh.pipeline=2", "mesh.tensor=2", *TIGHT),
+            marks=pytest.mark.slow,
+        ),
         ((EVERY_OPTION,), ("mesh.expert=2", "mesh.fsdp=2", "mesh.tensor=2", *TIGHT)),
         pytest.param(
             (EVERY_OPTION,),
@@ -119,6 +123,7 @@ def test_the_bias_moves_towards_an_even_load_and_the_load_is_stored():
     assert [each.tolist() for each in load] == [[3, 4], [3, 1], [0, 1], [2, 0], [0.25, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("frozen", "moves"), [("[]", True), ("[layers/mlp/router]", False)])
 def test_a_frozen_router_keeps_its_bias_too(frozen, moves):
     config, mesh = tiny("model.experts={count: 4, active: 2, mlp_dim: 6, balance: bias}", f"optimizer.frozen={frozen}")
@@ -161,6 +166,7 @@ def test_impossible_mixtures_are_refused(experts, message):
         tiny(f"model.experts={experts}")
 
 
+@pytest.mark.slow
 def test_bfloat16_and_fp8_stay_close():
     """With every expert active, so that rounding cannot change a choice."""
     model = "model.experts={count: 2, active: 2, mlp_dim: 8, shared: 1}"

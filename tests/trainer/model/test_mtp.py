@@ -33,6 +33,7 @@ def test_no_target_crosses_a_document_or_a_label_that_is_not_scored():
     assert (second.tokens[second.loss_mask].tolist(), second.labels[second.loss_mask].tolist()) == ([12, 19], [13, 20])
 
 
+@pytest.mark.slow
 def test_the_engine_follows_the_definition():
     split = "mesh={data: 1, fsdp: 2, context: 2, tensor: 2}"
     assert_engine_follows_definition(*tiny(*LATENT, "model.layers=1", "model.mtp={}", split), packed_batch())
