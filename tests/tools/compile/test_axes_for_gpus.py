@@ -77,6 +77,7 @@ def test_activation_memory_falls_in_proportion_to_context():
     [
         "mesh.tensor=2 train.microbatches=2 divergence.replay_every=100",
         "mesh.context=2 mesh.pipeline=2 mesh.tensor=2 train.microbatches=4",
+        "mesh.expert=4 model.experts.count=8 model.experts.active=2 model.experts.mlp_dim=256",  # By all-to-all.
     ],
 )
 def test_loops_that_keep_everything_compile_with_interleaved_exchanges(layout):
