@@ -269,7 +269,7 @@ class History:
             self.story.append("the hosts lose their local pieces")
             shutil.rmtree(self.run.local[1].pieces, ignore_errors=True)
             for run in [run for run in self.runs if run.local and run.local[1].pieces == self.run.local[1].pieces]:
-                run.local = None
+                run.local, run.lost_place = None, run.local[1]
 
     def lose_folder(self):
         run, job = self.run, self.last_job

@@ -168,6 +168,8 @@ class Job:
     def on_event(self, event):
         if event["event"] == "saved_locally":
             self.run.local = self.run.line[event["step"]], place_of(self.config)
+        if event["event"] == "start":
+            self.run.lost_place = None
         if event["event"] == "restored":
             self.counts[f"restores: {event['tier']}"] += 1
         self.heard["error"] += event["event"] == "stop" and event["outcome"] == "error"

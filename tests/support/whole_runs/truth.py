@@ -82,6 +82,8 @@ class Run:
     """The steps in its folder and its archives, by path."""
     local: tuple | None = None
     """The newest local step, and the mesh and place that it needs."""
+    lost_place: tuple | None = None
+    """The place of a local step whose pieces were lost, until the next job has started."""
     logged_after: int | None = None
     """Where its records begin. None until a job has begun in this folder."""
     lost_before: int = 0
@@ -96,8 +98,8 @@ class Run:
         return self.line[-1]
 
     def lacks_its_pieces(self, config):
-        """It has a local step that a job with this config cannot use."""
-        return self.local is not None and self.local[1] != place_of(config)
+        """It has a local step that a job with this config cannot use. Such a job cannot see if the pieces are lost."""
+        return (self.local[1] if self.local else self.lost_place) not in (None, place_of(config))
 
     def holds(self, step):
         return step.number < len(self.line) and self.line[step.number] is step
