@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from unittest import mock
 
 import numpy as np
 
@@ -71,26 +70,6 @@ def ours(config: Config, by_source: bool = True) -> Step:
     return step
 
 
-def with_batched_matmuls(config: Config) -> Step:
-    """XLA's best case: batched matmuls with no loop and no padding, as if every expert had exactly the mean load. The
-    results are wrong, but the step does all of its other work."""
-    from longstride.trainer.kernels import experts, grouped
-
-    def by_expert(x):
-        return x.reshape(config.model.experts.count, -1, x.shape[-1])
-
-    def forward(kernel, x, stacks, tiles, turned):
-        return [kernel.precision.einsum("eti,eio->eto", by_expert(x), w).reshape(len(x), -1) for w in stacks]
-
-    def backward(kernel, x, stacks, tiles, turned, d_ys):
-        d_ys = [by_expert(d_y) for d_y in d_ys]
-        d_x = sum(kernel.precision.einsum("eto,eio->eti", *each) for each in zip(d_ys, stacks, strict=True))
-        return d_x.reshape(x.shape), [kernel.precision.sum_of_outer(by_expert(x), d_y) for d_y in d_ys]
-
-    step = mock.patch.multiple(grouped.Loop, forward=forward, backward=backward)(ours(config))
-    return mock.patch.multiple(experts, loop_tile=lambda *_: 1, tile_count=lambda choices, *_: choices)(step)
-
-
 def transformers_mixture(config: Config) -> Step:
     import torch
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
@@ -148,8 +127,6 @@ def main() -> None:
         for load, data in loads.items() if options.only != "sources" else ():
             mixture = with_overrides(config, [*MIXTURE, *data, f"train.batch_size={options.rows}"])
             others = {f"64 experts over dense, {load} load": ours(mixture)}
-            if load == "even":
-                others["The same with batched matmuls"] = with_batched_matmuls(mixture)
             if importlib.util.find_spec("transformers"):
                 others[f"transformers' over our dense, {load} load"] = transformers_mixture(mixture)
             rows += ratios(ours(with_overrides(mixture, ["model.experts=null"])), others, rounds, SETTLING_STEPS)

@@ -7,7 +7,6 @@ from longstride.trainer.config.experts import ExpertsConfig
 
 EXCHANGE_LOOP = "expert_exchanges"
 """The scope of the one loop whose length depends on the load."""
-LOOP_TILES = 3
 GPU_TILE, GPU_WIDTH = 128, 64
 """The rows of a tile in the grouped kernel, and the number that its matrices' sides must be multiples of."""
 GROUPED_CALLS = ("grouped_matmul", "grouped_outer")
@@ -34,8 +33,8 @@ def obstacle(dtype: str, dim: int, mlp_dim: int, generation: int | None) -> str 
 
 
 def loop_tile(choices: int, experts: int) -> int:
-    """The rows of a tile in the portable loop: `LOOP_TILES` of them hold an eighth more than the mean load."""
-    return min(8 * math.ceil(1.125 * choices / experts / LOOP_TILES / 8), 2048)
+    """The rows of a tile in a GPU's loop: three of them hold an eighth more than the mean load."""
+    return min(8 * math.ceil(1.125 * choices / experts / 3 / 8), 2048)
 
 
 def tile_count(choices: int, experts: int, tile: int) -> int:

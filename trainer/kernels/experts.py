@@ -2,7 +2,7 @@
 
 A choice is a pair of a token and one of its experts. The choices are sorted by expert, go through grouped matmuls, and
 are summed for each token. A choice's gate multiplies the expert's hidden layer and not its result, so the backward pass
-needs no result, and both passes only have to gather rows.
+needs no result, and both passes only have to gather rows. A CPU has its own loops: see `cpu_experts`.
 
 Along `mesh.expert` the tokens first travel to their experts' devices, in one of two ways. Either each device
 all-gathers all the tokens and picks out its own experts' choices, or an all-to-all sends each choice to one device.
@@ -11,11 +11,10 @@ The number of rounds depends on the data, so JAX cannot differentiate that loop.
 round again.
 """
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.kernels import grouped
+from longstride.trainer.kernels.cpu_experts import CpuExperts
 from longstride.trainer.kernels.expert_tiles import (
     EXCHANGE_LOOP,
     GPU_TILE,
@@ -33,53 +33,10 @@ from longstride.trainer.kernels.expert_tiles import (
 )
 from longstride.trainer.kernels.grouped import Kernel, Loop, Tiles
 from longstride.trainer.kernels.kept import ROUTES
+from longstride.trainer.kernels.seating import Queues, rows_of
 from longstride.trainer.parallel.sharding import Sharding
 
 Arrays = dict[str, Array]
-
-
-class Queues(NamedTuple):
-    """The [tokens, active] choices, queued by their expert or device. A queue number out of range means no choice."""
-
-    queue: Array
-    position: Array
-    lengths: Array
-
-    @classmethod
-    def of(cls, queue: Array, count: int, keep: bool = True) -> Self:
-        """Counts instead of sorting, since a sort is dozens of kernels, which take XLA minutes to compile for a GPU.
-        With `keep`, the backward pass reuses the result."""
-        each = (queue[..., None] == jnp.arange(count)).sum(axis=1, dtype=jnp.int32)
-        so_far = jnp.cumsum(each, axis=0)
-        in_token = (jnp.tri(queue.shape[1], k=-1, dtype=bool) & (queue[..., None] == queue[:, None])).sum(axis=-1)
-        position = jnp.take_along_axis(so_far - each, queue, axis=1, mode="clip") + in_token
-        return cls(queue, *(checkpoint_name(each, ROUTES) if keep else each for each in (position, so_far[-1])))
-
-    def seat(self, starts: Array, rows: int, first: Array | int, size: int) -> "Seating":
-        """Gives rows of a buffer to `size` choices of each queue, from position `first`. A queue's rows begin at its
-        entry in `starts`."""
-        is_taken = (self.queue < len(self.lengths)) & (self.position >= first) & (self.position < first + size)
-        numbers = jnp.arange(self.queue.size).reshape(self.queue.shape)
-        row = jnp.where(is_taken, starts.at[self.queue].get(mode="clip") + self.position - first, rows + numbers)
-        choice = jnp.full(rows, self.queue.size).at[row.ravel()].set(numbers.ravel(), mode="drop", unique_indices=True)
-        return Seating(checkpoint_name(row, ROUTES), checkpoint_name(choice, ROUTES)[:, None])
-
-
-class Seating(NamedTuple):
-    """Each choice's row in a buffer, and each row's choice. An index that is out of bounds means that it has none."""
-
-    row: Array
-    choice: Array
-
-    def dispatch(self, x: Array) -> Array:
-        """Copies the [tokens, dim] activations into the buffer. A row with no choice is zeros."""
-        return _sum_of_rows(x, self.choice // self.row.shape[1], self.row)
-
-    def dispatch_gates(self, gates: Array) -> Array:
-        return _sum_of_rows(gates.reshape(-1, 1), self.choice, self.row.reshape(-1, 1))
-
-    def combine(self, results: Array) -> Array:
-        return _sum_of_rows(results, self.row, self.choice // self.row.shape[1])
 
 
 @dataclass(frozen=True)
@@ -127,7 +84,7 @@ class Experts:
         def one_round(inputs: Any, given: Any, turn: Array | int) -> Array:
             (x, gates, weights), (queues, experts, operands) = inputs, given
             seating = queues.seat(jnp.arange(devices) * size, devices * size, turn * size, size)
-            notes = _rows_of(experts.ravel(), seating.choice, own), seating.dispatch_gates(gates)
+            notes = rows_of(experts.ravel(), seating.choice, own), seating.dispatch_gates(gates)
             experts, gates = (checkpoint_name(sharding.exchange(each, "expert"), ROUTES) for each in notes)
             # The small all-to-alls go first, or XLA would hurry the large one to make way for them.
             x, experts, gates = lax.optimization_barrier((seating.dispatch(x), experts, gates))
@@ -143,33 +100,43 @@ class Experts:
     def _own(self, x: Array, chosen: Array, gates: Array, weights: Arrays, operands: Arrays, most: int) -> Array:
         """Runs the tokens through this device's experts, which they have chosen at `most` so many times in all."""
         own = len(operands["gate"])
+        queues = Queues.of(chosen, own)
+        if isinstance(self.kernel, Loop) and self.kernel.precision.on_cpu:
+            y = CpuExperts(self.kernel.precision, self.hidden)(x, queues, gates, weights, operands, most)
+        else:
+            y = self._by_grouped_matmuls(x, queues, gates, weights, operands, most)
+        if self.config.biases:  # The results of the devices along `tensor` will be summed.
+            shares = (gates[..., None] * jax.nn.one_hot(chosen, own)).sum(axis=1) / self.sharding.size("tensor")
+            y = (y + _biases(shares, weights["down_bias"], operands["down_bias"])).astype(y.dtype)
+        return y
+
+    def _by_grouped_matmuls(
+        self, x: Array, queues: Queues, gates: Array, weights: Arrays, operands: Arrays, most: int
+    ) -> Array:
+        own = len(queues.lengths)
         tile, least = (loop_tile(most, own), 0) if isinstance(self.kernel, Loop) else (GPU_TILE, 1)
-        queues, count = Queues.of(chosen, own), tile_count(most, own, tile)
+        count = tile_count(most, own, tile)
         tiles = Tiles.of(queues.lengths, tile, count, least)
-        seating = queues.seat(tiles.first * tile, count * tile, 0, chosen.size)
+        seating = queues.seat(tiles.first * tile, count * tile, 0, queues.queue.size)
 
         def project(x: Array, *names: str) -> list[Array]:
             each = [weights[name] for name in names], [operands[name] for name in names]
             return grouped.linears(self.kernel, x, *each, tiles, outward=names == ("down",))
 
-        def biases(name: str, shares: Array) -> Array:
-            """As in a matmul, the operand gives the value and the weight takes the gradient."""
-            bias = operands[name] + (weights[name] - lax.stop_gradient(weights[name]))
-            return jnp.matmul(shares, bias, precision=lax.Precision.HIGHEST)
-
         def with_bias(y: Array, name: str) -> Array:
-            bias = biases(name, jax.nn.one_hot(tiles.group, own))
+            bias = _biases(jax.nn.one_hot(tiles.group, own), weights[name], operands[name])
             bias = jnp.where((tiles.group < own)[:, None], bias, 0)  # Keeps an unused tile's gradient out.
             return (y.reshape(count, tile, -1) + bias[:, None]).astype(y.dtype).reshape(y.shape)
 
         gate, up = project(seating.dispatch(x), "gate", "up")
         if self.config.biases:
             gate, up = with_bias(gate, "gate_bias"), with_bias(up, "up_bias")
-        y = seating.combine(*project(self.hidden(gate, up, seating.dispatch_gates(gates)), "down"))
-        if self.config.biases:  # The results of the devices along `tensor` will be summed.
-            shares = (gates[..., None] * jax.nn.one_hot(chosen, own)).sum(axis=1) / self.sharding.size("tensor")
-            y = (y + biases("down_bias", shares)).astype(y.dtype)
-        return y
+        return seating.combine(*project(self.hidden(gate, up, seating.dispatch_gates(gates)), "down"))
+
+
+def _biases(shares: Array, weight: Array, operand: Array) -> Array:
+    """As in a matmul, the operand gives the value and the weight takes the gradient."""
+    return jnp.matmul(shares, operand + (weight - lax.stop_gradient(weight)), precision=lax.Precision.HIGHEST)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -222,20 +189,3 @@ _in_rounds.defvjp(_rounds_forward, _rounds_backward)
 def _add_turns(start: Any, turns: Array, result: Callable[[Array], Any]) -> Any:
     with jax.named_scope(EXCHANGE_LOOP):
         return lax.fori_loop(1, turns, lambda turn, total: jax.tree.map(jnp.add, total, result(turn)), start)
-
-
-@jax.custom_vjp
-def _sum_of_rows(x: Array, rows: Array, readers: Array) -> Array:
-    """Each result is the sum of some `rows` of `x`. `readers` lists the results that each row of `x` goes into, so the
-    gradient is a gather too, and not a slow scatter."""
-    return reduce(operator.add, (_rows_of(x, each).astype(jnp.float32) for each in rows.T)).astype(x.dtype)
-
-
-_sum_of_rows.defvjp(
-    lambda x, rows, readers: (_sum_of_rows.fun(x, rows, readers), (rows, readers)),
-    lambda kept, gradient: (_sum_of_rows.fun(gradient, *kept[::-1]), None, None),
-)
-
-
-def _rows_of(x: Array, rows: Array, otherwise: int = 0) -> Array:
-    return x.at[rows].get(mode="fill", fill_value=otherwise, wrap_negative_indices=False)

@@ -4,21 +4,16 @@ Each group starts on a new tile of rows, so a tile needs only one matrix. The ro
 group's last tile must be zero in at least one operand of each gradient. Tiles after the last group's hold anything.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from longstride.trainer.kernels.expert_tiles import LOOP_TILES
 from longstride.trainer.kernels.precision import Precision
 
-T = TypeVar("T")
-_SMALL_TILE = 32
-"""With fewer rows, a second loop would take longer to compile than it saves."""
 Gradients = tuple[Array, list[Array]]
 """The gradient of `x`, and the float32 gradient of each stack of matrices."""
 
@@ -50,47 +45,34 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Loop:
-    """The portable kernel: plain matmuls, with the stacks' matrices side by side. It never transposes one."""
+    """The kernel for any GPU: a plain matmul for each tile, with the stacks' matrices side by side. It also takes the
+    tiles that are not in use, which are zeros, or the host would have to wait for a count."""
 
     precision: Precision
     axis = 0
 
     def forward(self, x: Array, stacks: list[Array], tiles: Tiles, turned: bool) -> list[Array]:
-        def turn(group: Array, start: Array, rows: int, ys: list[Array]) -> list[Array]:
-            y = self.precision.einsum("ti,io->to", _rows([x], start, rows), _matrices(stacks, group))
-            return [_put(each, part, start) for each, part in zip(ys, jnp.split(y, len(ys), axis=1), strict=True)]
+        rows = len(x) // len(tiles.group)
 
-        return self._each_piece(tiles, len(x), turn, [jnp.zeros((len(x), w.shape[2]), x.dtype) for w in stacks])
+        def turn(n: Array, ys: list[Array]) -> list[Array]:
+            y = self.precision.einsum("ti,io->to", _rows([x], n * rows, rows), _matrices(stacks, tiles.group[n]))
+            return [_put(each, part, n * rows) for each, part in zip(ys, jnp.split(y, len(ys), axis=1), strict=True)]
+
+        empty = [jnp.zeros((len(x), w.shape[2]), x.dtype) for w in stacks]
+        return lax.fori_loop(0, len(tiles.group), turn, empty)  # type: ignore[no-any-return]
 
     def backward(self, x: Array, stacks: list[Array], tiles: Tiles, turned: bool, d_ys: list[Array]) -> Gradients:
-        def turn(group: Array, start: Array, rows: int, totals: Gradients) -> Gradients:
-            d_y = _rows(d_ys, start, rows)
+        rows = len(x) // len(tiles.group)
+
+        def turn(n: Array, totals: Gradients) -> Gradients:
+            group, d_y = tiles.group[n], _rows(d_ys, n * rows, rows)
             d_x = self.precision.einsum("to,io->ti", d_y, _matrices(stacks, group))
-            parts = jnp.split(self.precision.sum_of_outer(_rows([x], start, rows), d_y), len(stacks), axis=1)
+            parts = jnp.split(self.precision.sum_of_outer(_rows([x], n * rows, rows), d_y), len(stacks), axis=1)
             sums = [_put(w, _rows([w], group, 1) + part, group) for w, part in zip(totals[1], parts, strict=True)]
-            return _put(totals[0], d_x, start), sums
+            return _put(totals[0], d_x, n * rows), sums
 
-        return self._each_piece(tiles, len(x), turn, (jnp.zeros_like(x), [jnp.zeros(w.shape) for w in stacks]))
-
-    def _each_piece(self, tiles: Tiles, length: int, turn: Callable[[Array, Array, int, T], T], state: T) -> T:
-        """Much of a small matmul's cost on a CPU is fixed, so there a group's tiles go several at a time if they can.
-        A GPU also takes the tiles that are not in use, which are zeros, or the host would have to wait for a count."""
-        count, rows = len(tiles.group), length // len(tiles.group)
-
-        def loop(starts: Array, pieces: Array | int, size: int, state: T) -> T:
-            def body(n: Array, state: T) -> T:
-                return turn(tiles.group[starts[n]], starts[n] * rows, size * rows, state)
-
-            return lax.fori_loop(0, pieces, body, state)  # type: ignore[no-any-return]
-
-        if not self.precision.on_cpu or rows < _SMALL_TILE or count < LOOP_TILES:
-            return loop(jnp.arange(count), tiles.first[-1] if self.precision.on_cpu else count, 1, state)
-        first, end = (tiles.first.at[tiles.group + n].get(mode="clip") for n in (0, 1))
-        place, together = jnp.arange(count) - first, (end - first) // LOOP_TILES * LOOP_TILES
-        begins = (place < together) & (place % LOOP_TILES == 0), (place >= together) & (place < end - first)
-        for size, is_start in zip((LOOP_TILES, 1), begins, strict=True):
-            state = loop(jnp.flatnonzero(is_start, size=count), is_start.sum(), size, state)
-        return state
+        empty = jnp.zeros_like(x), [jnp.zeros(w.shape) for w in stacks]
+        return lax.fori_loop(0, len(tiles.group), turn, empty)  # type: ignore[no-any-return]
 
 
 def linears(

@@ -48,6 +48,8 @@ class Precision:
         if isinstance(a, Scaled) and isinstance(b, Scaled):
             return self.sum_of_outer(a.values, b.values) * (a.scale * b.scale)
         assert not isinstance(a, Scaled) and not isinstance(b, Scaled)
+        if a.ndim == 3 and self.operands == "float32":  # The experts' are too small to repay the transpose below.
+            return self.einsum("eti,eto->eio", a, b)
         if a.shape[-1] > b.shape[-1]:
             return self.sum_of_outer(b, a).mT
         # XLA's fast CPU kernels take no transposed left operand, so the narrower one is really transposed first. The

@@ -1,7 +1,6 @@
 """The experts' kernels. Those for GPUs run in Pallas's interpreter, which also plays their threads and barriers."""
 
 import contextlib
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from longstride.trainer.engine.kernel_checks import verify_grouped
 from longstride.trainer.engine.training_spec import training_spec
 from longstride.trainer.kernels import grouped
 from longstride.trainer.kernels.expert_tiles import obstacle
+from longstride.trainer.kernels.precision import Precision
 from support.experts import ROUTINGS, assert_layer_follows_definition
 from support.models import tiny
 
@@ -31,10 +31,8 @@ def interpreted(generation, axis, races=False):
     assert not (races and interpret_pallas_call.get_races().races_found)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False], ids=["as on a CPU", "as on a GPU"])
-def test_the_loop_gives_the_plain_layer_however_the_tokens_fall(on_cpu):
-    spec = training_spec(*tiny())
-    assert_layer_follows_definition(grouped.Loop(replace(spec.precision, on_cpu=on_cpu)), "float32", ROUTINGS, 1e-5)
+def test_the_loop_gives_the_plain_layer_however_the_tokens_fall():
+    assert_layer_follows_definition(grouped.Loop(Precision("float32", on_cpu=False)), "float32", ROUTINGS, 1e-5)
 
 
 @needs_the_interpreter

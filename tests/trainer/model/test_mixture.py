@@ -8,8 +8,11 @@ from longstride.data.base.errors import CheckFailedError, InputError
 from longstride.trainer.config.experts import ExpertsConfig
 from longstride.trainer.config.loader import load_config
 from longstride.trainer.costs.size import active_parameter_count, flops_per_token, parameter_count
+from longstride.trainer.kernels.grouped import Loop
+from longstride.trainer.kernels.precision import Precision
 from longstride.trainer.metrics.expert_load import CollapseWatch, ExpertLoad, describe
 from longstride.trainer.model import router
+from longstride.trainer.model.compute_spec import ComputeSpec
 from longstride.trainer.run import self_check
 from longstride.trainer.state import init_state
 from longstride.trainer.step import make_step, place_requests
@@ -67,6 +70,14 @@ def test_loss_gradients_and_counts_are_those_of_a_plain_mixture(model, overrides
     assert (counts.sum(axis=1) == config.model.experts.active * (BATCH.segment_ids > 0).sum()).all()
     assert counts.max() > 2 * counts.mean()  # So some have several tiles.
     assert late.any() == (config.mesh.expert > 1) and (late <= counts).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dispatch", ["all_gather", "all_to_all"])
+def test_the_grouped_matmuls_of_a_gpu_give_the_same_on_a_mesh(monkeypatch, dispatch):
+    monkeypatch.setattr(ComputeSpec, "grouped_kernel", Loop(Precision("float32", on_cpu=False)))
+    overrides = "mesh.expert=2", "mesh.tensor=2", f"model.experts.dispatch={dispatch}", *TIGHT
+    test_loss_gradients_and_counts_are_those_of_a_plain_mixture((EVERY_OPTION,), overrides)
 
 
 @pytest.mark.slow
