@@ -1,12 +1,13 @@
-"""The reference of metrics, from trainer/metrics/metric_kinds.py and the Prometheus exporter's own help texts."""
+"""The reference of metrics, from metric_fields.py and the Prometheus exporter's own help texts."""
 
 from collections import defaultdict
 
+import metric_fields
 from markdown import table
 
 from longstride.tools.launch.prometheus import _samples
-from longstride.trainer.metrics import metric_kinds
 from longstride.trainer.metrics.goodput import CATEGORIES
+from longstride.trainer.metrics.sinks import NOT_CURVES
 from longstride.trainer.run.alerts import ALERTS
 
 
@@ -42,20 +43,20 @@ A run writes one JSON object for each step to `RUN/metrics.jsonl`, and one for e
 number that is not finite is written as `null`. A resumed job first removes the lines of the steps that it will repeat.
 
 [Trackers](../guides/tracking.md) get each number as a curve with a name like `train/source_loss/web`, except for
-{", ".join(f"`{name}`" for name in metric_kinds.NOT_CURVES)}. They get a loss that is not finite as NaN.
+{", ".join(f"`{name}`" for name in NOT_CURVES)}. They get a loss that is not finite as NaN.
 
 ## metrics.jsonl
 
-{fields(metric_kinds.STEP_FIELDS)}
+{fields(metric_fields.STEP_FIELDS)}
 ## eval.jsonl
 
-{fields(metric_kinds.EVAL_FIELDS)}
+{fields(metric_fields.EVAL_FIELDS)}
 ### Under `sets.NAME`
 
-{fields(metric_kinds.SET_FIELDS)}
+{fields(metric_fields.SET_FIELDS)}
 ### Under `tasks.NAME`
 
-{fields(metric_kinds.TASK_FIELDS)}
+{fields(metric_fields.TASK_FIELDS)}
 ## Prometheus
 
 [The monitoring guide](../guides/monitoring.md) shows how to export these. Each also has the label `run`, which is the

@@ -12,12 +12,13 @@ from longstride.data.base.extensions import Registry
 from longstride.trainer.config import Config
 from longstride.trainer.config.changes import flatten
 from longstride.trainer.metrics.events import Record
-from longstride.trainer.metrics.metric_kinds import NOT_CURVES
 
 log = logging.getLogger(__name__)
 Group = Literal["train", "eval"]
 TrackerStatus = Literal["finished", "preempted", "failed"]
 """How a tracker shows the end of a job. One that exits 0 has finished, even if it was asked to stop early."""
+NOT_CURVES = ("step", "time", "version", "worst_row")
+"""Trackers get every number in a record as a curve, except these."""
 SINKS = Registry(
     "sink",
     {

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,6 @@ from longstride.trainer.distributed.peers import Peers
 from longstride.trainer.metrics.event_kinds import EVENTS
 from longstride.trainer.metrics.events import Events
 from longstride.trainer.metrics.expert_load import ExpertLoad
-from longstride.trainer.metrics.metric_kinds import EVAL_FIELDS, SET_FIELDS, STEP_FIELDS, TASK_FIELDS
 from longstride.trainer.run.setup import prepare
 from longstride.trainer.state import init_state
 from longstride.trainer.step import StepMetrics
@@ -72,6 +72,7 @@ def test_the_listed_metrics_are_those_of_a_step_and_an_evaluation_with_everythin
     writer.after_evaluation(setup.evaluator.run(init_state(config, setup.mesh).params, 10, 1))
     writer.close()
     [step], [evaluation] = metrics(run), records(run / "eval.jsonl")
-    assert step.keys() == STEP_FIELDS.keys() and evaluation.keys() == EVAL_FIELDS.keys()
-    assert evaluation["sets"]["set"].keys() == SET_FIELDS.keys()
-    assert evaluation["tasks"]["task"].keys() == TASK_FIELDS.keys()
+    listed = runpy.run_path(ROOT / "docs/generate/metric_fields.py")
+    assert step.keys() == listed["STEP_FIELDS"].keys() and evaluation.keys() == listed["EVAL_FIELDS"].keys()
+    assert evaluation["sets"]["set"].keys() == listed["SET_FIELDS"].keys()
+    assert evaluation["tasks"]["task"].keys() == listed["TASK_FIELDS"].keys()

@@ -1,7 +1,4 @@
-"""Every field of `metrics.jsonl` and `eval.jsonl`, with its meaning. The manual's reference is made from this."""
-
-NOT_CURVES = ("step", "time", "version", "worst_row")
-"""Trackers get every number in a record as a curve, except these."""
+"""Every field of `metrics.jsonl` and `eval.jsonl`, with its meaning. A test compares them with a real record's."""
 
 STEP_FIELDS = {
     "step": "The step's number, from 1. Step n reads batch n, even if its update is skipped.",
