@@ -59,7 +59,7 @@ class ExpertsConfig(Section):
     z_loss: float = Field(default=0.0, ge=0)
     """The weight of each router's z-loss. It adds to the gradient, but not to the reported loss."""
     kernel: MayChange[Literal["auto", "grouped", "loop"]] = "auto"
-    """The kernel for the experts' matmuls. `auto` takes `grouped` where that can run, and otherwise `loop`."""
+    """A GPU's kernel for the experts' matmuls. `auto` takes `grouped` where that can run, and otherwise `loop`."""
     dispatch: MayChange[Literal["auto", "all_gather", "all_to_all"]] = "auto"
     """How tokens reach their experts along `mesh.expert`. `all_gather` sends a token once to every device, and
     `all_to_all` once for each expert that it chose. `auto` takes `all_gather` if `mesh.expert` is at most `active`."""

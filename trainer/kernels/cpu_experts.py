@@ -1,8 +1,8 @@
 """The experts on a CPU: loops that take a few hundred tokens at a time through their expert's whole MLP.
 
 XLA copies each operand of a matmul in a loop, and small copies run on one core. So the loops make few turns, and keep
-the hidden layer in the cache. Each expert's queue is cut into pieces, most often just one. The pieces are sorted by
-length and go in pairs, by batched matmuls. Shapes are static, so there is a loop for each length, in whole tiles.
+the hidden layer in the cache. An expert's tokens are cut into pieces of a few tiles at most. Pieces of similar length
+are paired, and each turn multiplies one pair. Shapes are static, so each number of tiles has a loop of its own.
 """
 
 import math
@@ -25,11 +25,11 @@ Arrays = dict[str, Array]
 _TOGETHER = 2
 _MOST_LOOPS = 6
 _WORK_PER_LOOP = 2**27
-"""Each loop takes time to compile, so there is only one for this many multiplications in a projection."""
+"""Each loop costs compile time, so there is one loop for every so many multiplications in a projection."""
 
 
 class _Turn(NamedTuple):
-    """The pieces that go together. Each has `rows` rows of the buffers, and the first begins at `start`."""
+    """One turn of a loop: two pieces of `rows` rows each, which lie side by side in the buffers from row `start`."""
 
     experts: Array
     start: Array
@@ -50,7 +50,7 @@ class _Turn(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Turns:
-    """The turns, from the shortest to the longest, with each one's experts, first row and tiles for each piece."""
+    """All turns, shortest first. Turn n runs `experts[n]` from row `starts[n]`, with `tiles[n]` tiles a piece."""
 
     experts: Array
     starts: Array
@@ -61,9 +61,10 @@ class _Turns:
 
     @classmethod
     def of(cls, queues: Queues, most: int, matrix_size: int) -> Self:
-        """The queues hold at `most` so many choices in all. A tile is a quarter of their mean length."""
-        own, loops = len(queues.lengths), min(max(most * matrix_size // _WORK_PER_LOOP, 1), _MOST_LOOPS)
+        """`most` bounds the total number of choices. A tile is about a quarter of an expert's mean load."""
+        own = len(queues.lengths)
         tile = min(8 * math.ceil(most / own / 32), 256)
+        loops = min(max(most * matrix_size // _WORK_PER_LOOP, 1), _MOST_LOOPS, math.ceil(most / tile))
         longest = loops * tile
         count = _TOGETHER * math.ceil((own + most // longest) / _TOGETHER)
         first, expert = Tiles.of(queues.lengths, longest, count, least=0)
@@ -74,7 +75,7 @@ class _Turns:
         rows = jnp.repeat(tiles * tile, _TOGETHER)
         starts = jnp.cumsum(rows) - rows
         piece = jnp.where(queues.queue < own, first[queues.queue] + queues.position // longest, count)
-        # Each expert's last tile is padded. Padding each piece to its neighbour's length adds at most the longest.
+        # Each expert pads one tile. As the pieces are sorted, the padding within pairs totals at most `longest`.
         length = most + min(own, most) * tile + (_TOGETHER - 1) * longest
         pieces = Queues(piece, queues.position % longest, lengths)
         seating = pieces.seat(starts[jnp.argsort(order)], length, 0, longest)
@@ -84,7 +85,7 @@ class _Turns:
         return jnp.zeros((len(self.seating.choice), width))
 
     def tokens(self, turn: _Turn, x: Array) -> Array:
-        """A row that only pads a piece gets some token too, but its gate is zero."""
+        """This turn's rows of `x`. Padding rows read the last token, which is harmless as their gate is zero."""
         return _take(x, turn.read(self.seating.choice)[..., 0] // self.seating.row.shape[1])
 
     def each(self, do: Callable[[_Turn, T], T], state: T) -> T:
@@ -117,7 +118,8 @@ class CpuExperts:
 
     def outward(self, gate_and_up: list[Array], gates: Array, down: Array) -> Array:
         gate, up = gate_and_up
-        return self._linear(self.hidden(gate, up, gates), down)
+        hidden = self.hidden(*(lax.collapse(each, 0, 2) for each in (gate, up, gates)))
+        return self._linear(hidden.reshape(gate.shape), down)
 
     def _linear(self, x: Array, weight: Array) -> Array:
         return self.precision.linear(x, weight, (self.precision.cast(x), self.precision.cast(weight)))
@@ -136,6 +138,7 @@ def _forward(mlp: CpuExperts, x: Array, gates: Array, _: Arrays, operands: Array
 
     width, dim = operands["down"].shape[1:]
     inner, results = turns.each(do, ([turns.buffer(width)] * 2, turns.buffer(dim)))
+    # `hidden` gives these names too, but activation checkpointing cannot see a name inside a loop.
     inner = [*map(checkpoint_name, inner, ("gate", "up"))]
     return turns.seating.combine(results).astype(x.dtype), (x, gates, operands, turns, inner)
 

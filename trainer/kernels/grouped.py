@@ -46,7 +46,10 @@ class Kernel(Protocol):
 @dataclass(frozen=True)
 class Loop:
     """The kernel for any GPU: a plain matmul for each tile, with the stacks' matrices side by side. It also takes the
-    tiles that are not in use, which are zeros, or the host would have to wait for a count."""
+    tiles that are not in use, which are zeros, or the host would have to wait for a count.
+
+    Given this kernel on a CPU, `Experts` uses `CpuExperts` instead.
+    """
 
     precision: Precision
     axis = 0

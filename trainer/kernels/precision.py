@@ -48,7 +48,7 @@ class Precision:
         if isinstance(a, Scaled) and isinstance(b, Scaled):
             return self.sum_of_outer(a.values, b.values) * (a.scale * b.scale)
         assert not isinstance(a, Scaled) and not isinstance(b, Scaled)
-        if a.ndim == 3 and self.operands == "float32":  # The experts' are too small to repay the transpose below.
+        if a.ndim == 3 and self.operands == "float32":  # A pair of experts is too small to repay a transpose.
             return self.einsum("eti,eto->eio", a, b)
         if a.shape[-1] > b.shape[-1]:
             return self.sum_of_outer(b, a).mT

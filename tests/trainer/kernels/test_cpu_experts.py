@@ -16,7 +16,10 @@ def test_the_loops_give_the_plain_layer_however_the_tokens_fall(monkeypatch, dty
     assert_layer_follows_definition(Loop(Precision(dtype, on_cpu=True)), dtype, ROUTINGS, tolerance, width=96)
 
 
-@pytest.mark.parametrize(("experts", "choices", "matrix_size"), [(7, 500, 2**30), (64, 3, 1), (16, 400, 2**20)])
+@pytest.mark.parametrize(
+    ("experts", "choices", "matrix_size"),
+    [(7, 500, 2**30), (64, 3, 1), (16, 400, 2**20), (1, 1024, 2**20), (8, 2, 2**30)],
+)
 def test_each_choice_gets_a_row_of_its_own_in_a_turn_of_its_expert(experts, choices, matrix_size):
     random = np.random.default_rng(0)
     plan = jax.jit(lambda chosen: cpu_experts._Turns.of(Queues.of(chosen, experts), choices, matrix_size))
@@ -25,6 +28,7 @@ def test_each_choice_gets_a_row_of_its_own_in_a_turn_of_its_expert(experts, choi
         turns = jax.device_get(plan(chosen))
         owners = np.repeat(turns.experts, np.repeat(turns.tiles * turns.tile, 2))
         assert len(owners) <= len(turns.seating.choice) and turns.tiles.max() <= turns.loops
+        assert len(turns.seating.choice) >= 2 * turns.loops * turns.tile  # The longest loop's slice.
         assert (owners[turns.seating.row] == chosen).all() and len(np.unique(turns.seating.row)) == choices
 
 
