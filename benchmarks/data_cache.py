@@ -111,13 +111,15 @@ def outage(corpus: Path, folder: Path) -> None:
         with running("longstride.tools", "train", "smoke", *overrides) as training:
             wait_for(lambda: seconds_cached() > 1.5 * OUTAGE_SECONDS, training)
             server.send_signal(signal.SIGSTOP)
-            stopped = time.time()
+            stopped, cached = time.time(), len(list(folder.glob("cache/*/*.rows")))
             time.sleep(OUTAGE_SECONDS)
             server.send_signal(signal.SIGCONT)
             wait_for(lambda: steps()[-1]["time"] > stopped + OUTAGE_SECONDS + 5, training)
     for label, start, end in (("before", -5, 0), ("during", 0, OUTAGE_SECONDS), ("after", OUTAGE_SECONDS, 99)):
         waits = [1000 * step["data_wait_seconds"] for step in steps() if start <= step["time"] - stopped < end]
         print(f"{label:7}{len(waits):5} steps waited {statistics.median(waits):.1f} ms, at most {max(waits):.1f} ms")
+    worst = max((step for step in steps() if step["time"] > stopped), key=lambda step: step["data_wait_seconds"])
+    print(f"The cache held the steps up to {cached} when the server stopped. Step {worst['step']} waited longest.")
 
 
 def main() -> None:
