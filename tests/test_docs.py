@@ -201,3 +201,9 @@ def test_links_and_source_paths_lead_somewhere_and_tables_have_headers(page):
     assert [
         header for header in re.findall(r"^(\|.*)\n\| ?:?-", text, re.MULTILINE) if re.search(r"\| +\|", header)
     ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_code_span_is_left_open(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    assert not [paragraph for paragraph in prose.split("\n\n") if paragraph.count("`") % 2]
