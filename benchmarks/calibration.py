@@ -3,8 +3,8 @@
     make .venv/.cudnn
     CUDNN_WHEELS=.venv/cudnn python benchmarks/calibration.py --python PYTHON
 
-PYTHON has MaxText 0.2.5 and Longstride with its extra `compile`. No GPU is needed. It exits 1 if an estimate is more
-than 10% off.
+PYTHON has MaxText 0.2.5, and Longstride with its extra `compile` at the versions in constraints.txt. With MaxText's own
+jax 0.11.1, cuDNN's attention does not compile. No GPU is needed. It exits 1 if an estimate is more than 10% off.
 """
 
 import argparse

@@ -66,10 +66,12 @@ class _Turns:
         tile = min(8 * math.ceil(most / own / 32), 256)
         loops = min(max(most * matrix_size // _WORK_PER_LOOP, 1), _MOST_LOOPS, math.ceil(most / tile))
         longest = loops * tile
+        # Cut the queues into pieces. The spare pieces are empty, so they sort first and no loop takes them alone.
         count = _TOGETHER * math.ceil((own + most // longest) / _TOGETHER)
         first, expert = Tiles.of(queues.lengths, longest, count, least=0)
         before = (jnp.arange(count) - first[expert]) * longest
         lengths = jnp.clip(jnp.append(queues.lengths, 0)[expert] - before, 0, longest)
+        # Pair them by length, and give both pieces of a pair as many tiles as the longer one needs.
         order = jnp.argsort(lengths)
         tiles = -(-lengths[order][_TOGETHER - 1 :: _TOGETHER] // tile)
         rows = jnp.repeat(tiles * tile, _TOGETHER)
